@@ -1,0 +1,135 @@
+"""The `beit-adapt` command: a table of commands, each imported only when it runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from beit_adapt.errors import Stopped, UserError
+
+USER_ERROR_STATUS = 2
+STOPPED_STATUS = os.EX_TEMPFAIL
+
+
+class Command(NamedTuple):
+    settings: str
+    function: str
+    summary: str
+    positionals: tuple[str, ...] = ()
+    recipes: str | None = None
+
+
+COMMANDS = {
+    "demo": Command(
+        "beit_adapt.settings:DemoSettings",
+        "beit_adapt.demo:run",
+        "Take a small drawn world through every stage.",
+    ),
+    "shard": Command(
+        "beit_adapt.settings:ShardSettings",
+        "beit_adapt.data.sharding:run",
+        "Pack an image folder into shuffled webdataset shards.",
+        positionals=("images",),
+    ),
+    "tokenizer": Command(
+        "pretrain.settings:TokenizerSettings",
+        "pretrain.tokenizer_task:run",
+        "Train a DALL-E tokenizer on your images.",
+        recipes="tokenizer",
+    ),
+    "pretrain": Command(
+        "pretrain.settings:PretrainSettings",
+        "pretrain.task:run",
+        "Pretrain BEiT by masked-image modelling.",
+        recipes="pretrain",
+    ),
+    "finetune": Command(
+        "finetune.settings:FinetuneSettings",
+        "finetune.task:run",
+        "Fine-tune a classifier at a low and then a high resolution.",
+        recipes="finetune",
+    ),
+    "visda": Command(
+        "openset_eval.settings:VisdaSettings",
+        "openset_eval.challenge:run",
+        "Score a model or a submission on an open-set target, and adapt to it.",
+    ),
+    "uda": Command(
+        "uda_seg.settings:AdaptationSettings",
+        "uda_seg.task:run",
+        "Adapt a segmenter from a labelled source to an unlabelled target.",
+        recipes="uda_seg",
+    ),
+    "evaluate": Command(
+        "uda_seg.settings:EvaluateSettings",
+        "uda_seg.evaluation:run",
+        "Measure a segmenter's IoU on labelled images.",
+        positionals=("model", "data"),
+    ),
+    "predict": Command(
+        "beit_adapt.settings:PredictSettings",
+        "beit_adapt.prediction:run",
+        "Write a segmenter's masks or a classifier's predictions.",
+        positionals=("model", "images"),
+    ),
+    "submit": Command(
+        "uda_seg.settings:SubmitSettings",
+        "uda_seg.submissions:run",
+        "Write the zip for the Cityscapes or ACDC test server.",
+        positionals=("model", "data"),
+    ),
+    "summarize": Command(
+        "uda_seg.settings:SummarySettings",
+        "uda_seg.summary:run",
+        "Sum several adaptation runs up as mean and spread per class.",
+        positionals=("runs",),
+    ),
+    "attention": Command(
+        "uda_seg.settings:AttentionFigureSettings",
+        "uda_seg.attention_figure:run",
+        "Draw one pixel's attention over a source and a target image, for several models.",
+        positionals=("models",),
+    ),
+    "export": Command(
+        "beit_adapt.settings:ExportSettings",
+        "beit_adapt.models.exporting:run",
+        "Write a model in timm's or transformers' format.",
+        positionals=("model",),
+    ),
+}
+
+
+def usage() -> str:
+    rows = "\n".join(f"  {name:<10} {command.summary}" for name, command in COMMANDS.items())
+    return f"usage: beit-adapt COMMAND [--help] ...\n\n{rows}"
+
+
+def run_command(arguments: Sequence[str]) -> None:
+    """Run one command line, raising the errors that `main` reports."""
+    # The deepspeed launcher adds this flag; the rank is read from the environment.
+    name, *rest = [argument for argument in arguments if not argument.startswith("--local_rank=")] or ["--help"]
+    if name in ("-h", "--help"):
+        print(usage())
+        return
+    if name not in COMMANDS:
+        raise UserError(f"There is no command '{name}'.\n{usage()}")
+
+    from beit_adapt.parsing import parse_settings
+
+    command = COMMANDS[name]
+    settings = parse_settings(
+        resolve_name(command.settings), rest, f"beit-adapt {name}", command.summary, command.positionals, command.recipes
+    )
+    resolve_name(command.function)(settings)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run_command(sys.argv[1:] if arguments is None else arguments)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_STATUS)
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(STOPPED_STATUS)

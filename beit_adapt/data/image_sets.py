@@ -1,0 +1,97 @@
+"""Sets of images with optional class labels, read by index."""
+
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from beit_adapt.data.class_sets import class_indices
+from beit_adapt.data.images import find_images, read_image
+from beit_adapt.errors import UserError, some
+from beit_adapt.files import digest, file_stamp
+
+NO_LABEL = -1
+
+
+class ImageSet(ABC):
+    address: str
+    class_names: tuple[str, ...]
+    """Empty if the set has no labels."""
+    shard_lengths: Sequence[int]
+    """Runs of samples that lie together on disk."""
+    identity: str
+    """Changes when samples are added, removed or renamed."""
+
+    def __len__(self) -> int:
+        return sum(self.shard_lengths)
+
+    @abstractmethod
+    def image(self, index: int) -> Image.Image: ...
+
+    @abstractmethod
+    def label(self, index: int) -> int: ...
+
+    @abstractmethod
+    def require_labels(self) -> None:
+        """Raise unless every sample has a class."""
+
+    @abstractmethod
+    def stamps(self) -> list[object]:
+        """Changes when any file does; a key for caches."""
+
+    def label_map(self, model_classes: Sequence[str]) -> list[int]:
+        """The model's index for each of this set's classes."""
+        self.require_labels()
+        indices = class_indices(model_classes)
+        if not set(self.class_names) <= set(indices) and self.class_names == numbered(len(self.class_names)):
+            indices = {name: int(name) for name in numbered(len(model_classes))}
+        if strangers := [name for name in self.class_names if name not in indices]:
+            raise UserError(
+                f"{self.address} has classes that the model lacks: {some(strangers)}. It knows {some(model_classes)}."
+            )
+        return [indices[name] for name in self.class_names]
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """Names for classes that have only numbers."""
+    return tuple(str(index) for index in range(count))
+
+
+def class_folder(name: str) -> str:
+    """macOS stores accents decomposed, and the same class must have the same name everywhere."""
+    return unicodedata.normalize("NFC", name.partition("/")[0]) if "/" in name else ""
+
+
+class FolderImages(ImageSet):
+    """Images below a folder. Its sub-folders, in sorted order, are the classes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.address = root, str(root)
+        names = find_images(root)
+        folders = [class_folder(name) for name in names]
+        self.class_names = tuple(sorted(set(folders) - {""}))
+        indices = {name: index for index, name in enumerate(self.class_names)}
+        # Arrays, because loader processes would slowly copy a list's pages by counting references.
+        self.names = np.array(names)
+        self.labels = np.array([indices.get(folder, NO_LABEL) for folder in folders])
+        self.shard_lengths = [len(names)]
+        self.identity = digest(names)
+
+    def path(self, index: int) -> Path:
+        return self.root / self.names[index]
+
+    def image(self, index: int) -> Image.Image:
+        return read_image(self.path(index))
+
+    def label(self, index: int) -> int:
+        return int(self.labels[index])
+
+    def require_labels(self) -> None:
+        if len(loose := self.names[self.labels == NO_LABEL]):
+            raise UserError(f"{self.root} needs one sub-folder a class, but these images lie in none: {some(loose, 3)}.")
+
+    def stamps(self) -> list[object]:
+        return [file_stamp(self.path(index)) for index in range(len(self))]

@@ -1,0 +1,104 @@
+"""Finding and decoding images."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from beit_adapt.errors import DamagedImage, UserError
+
+MAX_PIXELS = 150_000_000
+MAX_IMAGE_BYTES = 1 << 30
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def find_images(root: Path) -> list[str]:
+    """Sorted paths below `root`, relative to it. Links are followed, except back into a folder above them."""
+    found = []
+
+    def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
+        if (real := os.path.realpath(folder)) in above:
+            return
+        for entry in os.scandir(folder):
+            if is_clutter(entry.name):
+                continue
+            if entry.is_dir():
+                visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+            elif entry.name.lower().endswith(SUFFIXES):
+                found.append(prefix + entry.name)
+
+    visit(str(root), "", frozenset())
+    if not found:
+        raise UserError(f"{root} holds no images (files ending in {', '.join(SUFFIXES)}).")
+    return sorted(found)
+
+
+@contextmanager
+def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
+    """An image whose header has been read and found within the limits. Failures inside the block name the file."""
+    try:
+        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_IMAGE_BYTES:
+            raise DamagedImage(f"{name} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB for an image.")
+        with warnings.catch_warnings(action="ignore"):  # about broken EXIF, and about sizes that we check below
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+    except Image.DecompressionBombError:
+        raise DamagedImage(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        cause = "it is not in a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise DamagedImage(f"{name} cannot be read: {cause}.") from None
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """Height and width as `read_image` returns them, from the header alone."""
+    with opened(path, path) as image:
+        sideways = False
+        with suppress(Exception):
+            # The base class reads only what the header held; PNG's own method would decode the pixels.
+            sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) >= 5
+        return (image.width, image.height) if sideways else (image.height, image.width)
+
+
+def read_image(source: Path | bytes, name: object = None) -> Image.Image:
+    """8-bit RGB, turned upright as a viewer shows it."""
+    with opened(source, name or source) as image:
+        image.load()
+        with suppress(Exception):  # broken EXIF leaves the image as it is stored
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
+        if image.mode.startswith("I"):  # convert() would clip 16 bits rather than scale them
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    """uint8 (3, height, width)."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def centre_crop(image: Image.Image, size: tuple[int, int], crop_ratio: float) -> Tensor:
+    """The evaluation view: bicubic, so that the crop spans `crop_ratio` of the tighter side."""
+    height, width = size
+    covered = int(height / crop_ratio), int(width / crop_ratio)
+    scale = max(covered[0] / image.height, covered[1] / image.width)
+    rows, columns = max(covered[0], int(image.height * scale)), max(covered[1], int(image.width * scale))
+    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    down, across = image.height / rows, image.width / columns
+    # Only the crop is rendered, so a very long image costs no more than a square one.
+    right, bottom = min(image.width, (left + width) * across), min(image.height, (top + height) * down)
+    return to_tensor(image.resize((width, height), Image.Resampling.BICUBIC, (left * across, top * down, right, bottom)))

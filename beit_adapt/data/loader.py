@@ -1,0 +1,83 @@
+"""Computing items in loader processes, in order."""
+
+import signal
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from beit_adapt import ranks
+from beit_adapt.console import track
+from beit_adapt.errors import UserError
+
+Item = TypeVar("Item")
+Batch = dict[str, Tensor]
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class _Calls(Dataset):
+    def __init__(self, function: Callable[[Any], Any], keys: Sequence[Any]) -> None:
+        self.function, self.keys = function, keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.function(self.keys[index])
+        except UserError as error:
+            return error  # as a value, or the loader would wrap its message in a traceback
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Schedulers signal every process. The trainer needs its loaders to finish the step, and then ends them."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _unchanged(item: Item) -> Item:
+    return item
+
+
+def load_each(
+    function: Callable[[Any], Item], keys: Sequence[Any], workers: int, pin: bool = False
+) -> Generator[Item, None, None]:
+    loader = DataLoader(
+        _Calls(function, keys),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=min(workers, len(keys)),
+        worker_init_fn=_ignore_stop_signals,
+        pin_memory=pin,
+        generator=torch.Generator(),  # or starting it would draw from the global generator
+        multiprocessing_context="fork" if workers and keys else None,
+    )
+    items = iter(loader)
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        if hasattr(items, "_shutdown_workers"):
+            items._shutdown_workers()
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+
+
+def evaluation_batches(
+    sample: Callable[[int], dict[str, Any]], length: int, batch_size: int, workers: int, device: torch.device, title: str
+) -> Generator[Batch, None, None]:
+    """This rank's share of the batches. The batches are the same for any number of ranks, and none is padded."""
+    starts = range(0, length, batch_size)
+    mine = [range(starts[turn], min(starts[turn] + batch_size, length)) for turn in ranks.share_of(len(starts))]
+    batches = load_each(
+        lambda indices: default_collate([sample(index) for index in indices]), mine, workers, pin=device.type == "cuda"
+    )
+    for batch in track(batches, title, len(mine)):
+        yield to_device(batch, device)

@@ -1,0 +1,52 @@
+"""The order of samples and their random numbers, as functions of the seed alone."""
+
+import random
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+SHARD_WINDOW = 128
+
+
+class Stream(IntEnum):
+    """Independent uses of one seed."""
+
+    ORDER = 0
+    TARGET_ORDER = 1
+    SAMPLE = 2
+    MICRO_BATCH = 3
+    WEIGHTS = 4
+    EVALUATION = 5
+
+
+def seed_all(seed: int, stream: Stream, *position: int, device: torch.device | None = None) -> None:
+    """Seed the global generators, which are the ones that timm, torchvision and dropout draw from."""
+    value = int(np.random.SeedSequence([seed, stream, *position]).generate_state(1)[0])
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(value)
+
+
+class SampleOrder:
+    """Maps a position in the run to a sample. Each epoch visits every sample once.
+
+    Shards are shuffled, and samples are shuffled within a moving window of shards, so that reads stay local.
+    """
+
+    def __init__(self, shard_lengths: Sequence[int], seed: int, stream: Stream = Stream.ORDER) -> None:
+        self.shard_lengths, self.length = shard_lengths, sum(shard_lengths)
+        self.key = seed, stream
+        self.epochs: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, position: int) -> int:
+        epoch, offset = divmod(position, self.length)
+        if epoch not in self.epochs:
+            rng = np.random.default_rng([*self.key, epoch])
+            shards = len(self.shard_lengths)
+            turns = rng.permutation(shards) if shards > SHARD_WINDOW else np.zeros(shards)
+            self.epochs = {epoch: np.argsort(turns.repeat(self.shard_lengths) + SHARD_WINDOW * rng.random(self.length))}
+        return int(self.epochs[epoch][offset])

@@ -1,0 +1,22 @@
+"""Failures that the command line reports in a few lines, without a traceback."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class DamagedImage(UserError):
+    """One image cannot be read. Training replaces it; evaluation stops."""
+
+
+class Stopped(Exception):
+    """A signal ended the run early. The same command continues it."""
+
+
+def some(items: Collection[object], limit: int = 8) -> str:
+    """List the first few items for a message."""
+    shown = ", ".join(str(item) for item in islice(items, limit))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

@@ -1,0 +1,117 @@
+"""Reading users' text, publishing files whole or not at all, and the cache."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from beit_adapt.errors import UserError
+
+MAX_TEXT_BYTES = 4 << 30
+Arrays = dict[str, np.ndarray]
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, stripped, without `#` comment lines."""
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB for a text file.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, start=1):
+                if (text := line.strip()) and not text.startswith("#"):
+                    yield number, text
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Give a hidden name to write a file or folder under, and rename it to `path` once it is whole and on disk."""
+    draft = path.with_name(f".partial-{path.name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            descriptor = os.open(written, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        draft.replace(path)
+    finally:
+        _remove(draft)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with published(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def write_results(folder: Path, results: dict[str, Any]) -> None:
+    if (folder / "config.yaml").exists():
+        raise UserError(f"--out: {folder} is a run, with results of its own. Choose another folder.")
+    write_json(folder / "results.json", results)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Keeps a spreadsheet from reading a name as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"--out: {folder} is not empty, and nothing is overwritten. Choose another folder.")
+
+
+def cache_folder(kind: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beit-adapt"
+    folder = Path(os.environ.get("BEIT_ADAPT_CACHE") or default) / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(parts: Iterable[object]) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(ascii(part).encode())
+    return hashed.hexdigest()[:32]
+
+
+def file_stamp(path: Path) -> tuple[str, int, int]:
+    """Changes whenever the file does."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns
+
+
+def cached_arrays(kind: str, key: Iterable[object], compute: Callable[[], Arrays]) -> Arrays:
+    """Compute once for each key. Other processes that want the same arrays wait for them."""
+    path = cache_folder(kind) / f"{digest(key)}.npz"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            arrays: dict[str, Any] = compute()
+            with published(path) as draft:
+                np.savez(draft, **arrays)
+    with np.load(path) as stored:
+        return dict(stored)

@@ -1,0 +1,74 @@
+"""Choosing the device, the precision and the number of loader processes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from beit_adapt.checks import Precision
+from beit_adapt.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+V100_INSTALL = (
+    "pip install --force-reinstall 'torch<2.15' 'torchvision<0.30' --index-url https://download.pytorch.org/whl/cu126"
+)
+
+
+def require_kernels(card: str, capability: tuple[int, int], built_for: list[str]) -> None:
+    """`sm_80` binaries run on 8.0 to 8.9; `compute_80` code is compiled for any card from 8.0 on."""
+    for target in built_for:
+        kind, _, number = target.partition("_")
+        version = divmod(int(number.rstrip("af")), 10)
+        if version <= capability and (kind == "compute" or version[0] == capability[0]):
+            return
+    remedy = f"Install a build that has them:\n  {V100_INSTALL}" if capability < (7, 5) else "Install a newer build."
+    raise UserError(f"torch {torch.__version__} has no kernels for the {card} (only {', '.join(built_for)}). {remedy}")
+
+
+def pick_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    if device.index >= torch.cuda.device_count():
+        raise UserError(f"Local rank {device.index} has no GPU: this node shows {torch.cuda.device_count()}.")
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    require_kernels(name, capability, torch.cuda.get_arch_list())
+    torch.cuda.set_device(device)
+    return device
+
+
+def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # Without these instructions bf16 is emulated, and slower than fp32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    full = dtype == torch.float32
+    return torch.autocast(device.type, None if full else dtype, enabled=not full)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pick_workers(workers: int | None, device: torch.device) -> int:
+    """On a CPU the network keeps the cores busy, so only a larger machine gains from loader processes."""
+    if workers is not None:
+        return workers
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    return min(8, max(1, cores - 1) if device.type == "cuda" else cores // 4)
+
+
+@contextmanager
+def inferring(model: nn.Module, precision: Precision) -> Iterator[None]:
+    """Move the model to the best device, and run without gradients at the chosen precision."""
+    device = pick_device()
+    model.to(device)
+    with torch.no_grad(), autocast(device, pick_dtype(precision, device)):
+        yield

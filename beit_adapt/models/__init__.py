@@ -1,0 +1,1 @@
+"""Backbones, heads, model folders and other projects' weights."""

@@ -1,0 +1,108 @@
+"""Segmentation heads: from a backbone's four levels to class logits at stride 4."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from timm.layers import LayerNorm2d
+from torch import Tensor, nn
+
+DILATIONS = (6, 12, 18)
+DROPOUT = 0.1
+
+
+def resize(feature_map: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(feature_map.shape[-2:]) == tuple(size):
+        return feature_map
+    return F.interpolate(feature_map, size=tuple(size), mode="bilinear")
+
+
+class DilatedDepthwise(nn.Conv2d):
+    """On a CPU, runs as an undilated convolution on the d x d interleaved sub-grids: the same values, far sooner."""
+
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "cpu":
+            return super().forward(x)
+        d, (height, width) = self.dilation[0], x.shape[-2:]
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, -width % d, 0, -height % d))
+        grids = rearrange(padded, "b (h i) (w j) c -> (b i j) h w c", i=d, j=d).permute(0, 3, 1, 2)
+        grids = F.conv2d(grids, self.weight, padding=1, groups=self.groups).permute(0, 2, 3, 1)
+        merged = rearrange(grids, "(b i j) h w c -> b (h i) (w j) c", i=d, j=d)
+        return merged[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
+def _normalised(conv: nn.Conv2d) -> nn.Sequential:
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(conv.out_channels), relu=nn.ReLU(inplace=True)))
+
+
+def _conv(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+    return _normalised(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False))
+
+
+def _classifier(channels: int, classes: int) -> nn.Conv2d:
+    classifier = nn.Conv2d(channels, classes, 1)
+    nn.init.normal_(classifier.weight, std=0.01)
+    assert classifier.bias is not None
+    nn.init.zeros_(classifier.bias)
+    return classifier
+
+
+def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
+    return nn.ConvTranspose2d(inputs, outputs, 2, stride=2)
+
+
+class Pyramid(nn.ModuleList):
+    """Takes a ViT's four levels, all at stride 16, to strides 4, 8, 16 and 32."""
+
+    def __init__(self, width: int) -> None:
+        quadrupling = nn.Sequential(_doubling(width, width), nn.BatchNorm2d(width), nn.GELU(), _doubling(width, width))
+        super().__init__([quadrupling, _doubling(width, width), nn.Identity(), nn.MaxPool2d(2, ceil_mode=True)])
+
+    def forward(self, levels: list[Tensor]) -> list[Tensor]:
+        return [
+            scale(level.contiguous(memory_format=torch.channels_last)) for scale, level in zip(self, levels, strict=True)
+        ]
+
+
+class DAFormerHead(nn.Module):
+    """Hoyer et al. 2022: all levels at one size, fused by a 1x1 and three dilated separable branches."""
+
+    def __init__(self, level_widths: Sequence[int], channels: int, classes: int) -> None:
+        super().__init__()
+        stacked = channels * len(level_widths)
+        self.embed = nn.ModuleList(nn.Linear(width, channels) for width in level_widths)
+        self.branches = nn.ModuleList([_conv(stacked, channels, 1)])
+        for dilation in DILATIONS:
+            depthwise, pointwise = _normalised(DilatedDepthwise(stacked, dilation)), _conv(stacked, channels, 1)
+            self.branches.append(nn.Sequential(OrderedDict(depthwise=depthwise, pointwise=pointwise)))
+        self.fuse = _conv(channels * len(self.branches), channels, 3)
+        self.dropout = nn.Dropout2d(DROPOUT)
+        self.classifier = _classifier(channels, classes)
+
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        size = levels[0].shape[-2:]
+        embedded = (
+            embed(level.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) for embed, level in zip(self.embed, levels, strict=True)
+        )
+        stacked = torch.cat([resize(level, size) for level in embedded], dim=1)
+        fused = self.fuse(torch.cat([branch(stacked) for branch in self.branches], dim=1))
+        return self.classifier(self.dropout(fused))
+
+
+class LightHead(nn.Module):
+    """For ViTs (Englert et al. 2024): two doublings and a 3x3 on the last block's tokens."""
+
+    def __init__(self, width: int, channels: int, classes: int) -> None:
+        super().__init__()
+        convs = _doubling(width, channels), _doubling(channels, channels), nn.Conv2d(channels, channels, 3, padding=1)
+        self.layers = nn.Sequential(*(layer for conv in convs for layer in (conv, LayerNorm2d(channels), nn.GELU())))
+        self.classifier = _classifier(channels, classes)
+
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        return self.classifier(self.layers(levels[-1].contiguous(memory_format=torch.channels_last)))

@@ -1,0 +1,72 @@
+"""BEiT's relative position table and absolute position embeddings, at any grid."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from timm.models.beit import gen_relative_position_index
+from torch import Tensor
+
+from beit_adapt.models.architectures import Size
+from beit_adapt.models.backbone import as_map, as_tokens
+
+CLASS_TOKEN_ROWS = 3
+
+
+def table_rows(grid: Size) -> int:
+    return (2 * grid[0] - 1) * (2 * grid[1] - 1) + CLASS_TOKEN_ROWS
+
+
+@lru_cache(maxsize=32)
+def _spline_matrix(old_side: int, new_side: int, device: torch.device) -> Tensor:
+    """Cubic interpolation along one axis of the table, as a (new offsets, old offsets) matrix.
+
+    The old offsets sit at 0, ±1, ±(1 + r), ±(1 + r + r²), ..., with the last on the new largest offset.
+    """
+    from scipy.interpolate import CubicSpline
+    from scipy.optimize import brentq
+
+    old_reach, new_reach = old_side - 1, new_side - 1
+    identity = np.eye(2 * old_reach + 1)
+    if old_reach == 0:
+        matrix = np.ones((2 * new_reach + 1, 1))
+    elif new_reach == old_reach or (new_reach < old_reach and new_reach <= 2):
+        matrix = identity[old_reach - new_reach : old_reach + new_reach + 1]  # the knots that are needed, unchanged
+    else:
+        powers = np.arange(old_reach)
+        gaps = [new_reach] if old_reach == 1 else brentq(lambda r: (r**powers).sum() - new_reach, 0, new_reach) ** powers
+        knots = np.cumsum(gaps)
+        matrix = CubicSpline(np.r_[-knots[::-1], 0, knots], identity)(np.arange(-new_reach, new_reach + 1))
+    return torch.tensor(matrix, dtype=torch.float32, device=device)
+
+
+def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
+    """Resize a (rows, heads) table. Being two matrix products, it also passes gradients."""
+    if old == new:
+        return table
+    offsets = table[:-CLASS_TOKEN_ROWS].T.unflatten(1, (2 * old[0] - 1, 2 * old[1] - 1))
+    down, across = (_spline_matrix(before, after, table.device) for before, after in zip(old, new, strict=True))
+    with torch.autocast(table.device.type, enabled=False):
+        resized = down @ offsets @ across.T
+    return torch.cat([resized.flatten(1).T, table[-CLASS_TOKEN_ROWS:]])
+
+
+_position_index = lru_cache(maxsize=8)(gen_relative_position_index)
+
+
+def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
+    """(1, heads, tokens, tokens). Four dimensions keep attention on its fused path."""
+    device = table.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
+    # Unlike indexing, an embedding's backward pass is deterministic.
+    bias = F.embedding(_position_index(grid, table.device), resize_table(table, stored, grid))
+    return bias.permute(2, 0, 1)[None].to(dtype).contiguous()
+
+
+def resize_embedding(embedding: Tensor, old: Size, new: Size) -> Tensor:
+    """Resize (1, 1 + patches, width) absolute positions bicubically, as DINOv2 does."""
+    if old == new:
+        return embedding
+    patches = F.interpolate(as_map(embedding[:, 1:], old), size=new, mode="bicubic")
+    return torch.cat([embedding[:, :1], as_tokens(patches)[0]], dim=1)

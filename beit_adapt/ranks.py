@@ -1,0 +1,88 @@
+"""The processes of one job. Every function also works in a lone process that joined no group."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from beit_adapt.errors import UserError
+
+Value = TypeVar("Value")
+
+# Ranks wait this long for each other, which covers one rank indexing a large data set.
+TIMEOUT = timedelta(minutes=60)
+
+
+def join(device: torch.device) -> None:
+    """Join the group that `deepspeed` or `torchrun` set up, or make a group of one."""
+    if dist.is_initialized():
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        raise UserError("srun started several tasks with no launcher. Start one torchrun a node; see docs/clusters.md.")
+    else:
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@cache
+def _host_group() -> Any:
+    """Flags and objects travel between CPUs, so that sharing them never waits for a GPU."""
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+def share_of(length: int) -> range:
+    """This rank's items. Each item goes to exactly one rank, without padding."""
+    return range(rank(), length, count())
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Sum over ranks, in place."""
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def on_any(flags: Sequence[bool]) -> list[bool]:
+    """For each flag, whether any rank has set it."""
+    shared = torch.tensor(flags, dtype=torch.int32)
+    if count() > 1:
+        dist.all_reduce(shared, group=_host_group())
+    return shared.bool().tolist()
+
+
+def gathered(value: Value) -> list[Value]:
+    """Every rank's value, in rank order."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def from_first(work: Callable[[], Value]) -> Value:
+    """Run `work` on the first rank alone. Every rank gets its result, or its user error."""
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = work()
+        except (UserError, OSError) as error:
+            outcome = error
+    outcome = gathered(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

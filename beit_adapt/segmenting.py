@@ -1,0 +1,84 @@
+"""A segmenter's mask for one image of any size."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from beit_adapt.data.images import to_tensor
+from beit_adapt.models.architectures import Size
+from beit_adapt.models.decoders import resize
+from beit_adapt.models.networks import Segmenter
+from beit_adapt.settings import InferenceSettings
+
+# Attention grows with the square of the area, so larger images are cut into windows whatever the setting.
+MAX_WHOLE_PIXELS = 2048 * 1024
+PIXELS_PER_PASS = 1024 * 1024
+LOGITS_AT_ONCE = 1 << 26
+
+
+def scaled_size(image: Image.Image, size: int | Size | None) -> Size:
+    """`size` is the shorter side, or an exact height and width."""
+    if isinstance(size, tuple):
+        return size
+    scale = 1 if size is None else size / min(image.size)
+    return round(image.height * scale), round(image.width * scale)
+
+
+def at_model_scale(image: Image.Image, model: Segmenter) -> Tensor:
+    height, width = scaled_size(image, model.head_config.shorter_side)
+    return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))
+
+
+def apply_overrides(model: Segmenter, settings: InferenceSettings) -> None:
+    head = model.head_config
+    model.head_config = replace(
+        head, shorter_side=settings.size or head.shorter_side, inference=settings.inference or head.inference
+    )
+
+
+def window_starts(length: int, window: int) -> list[int]:
+    """Half a window apart. The last one ends at the edge."""
+    stride, last = max(1, window // 2), max(0, length - window)
+    return [min(turn * stride, last) for turn in range(math.ceil(last / stride) + 1)]
+
+
+def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window: Size) -> Tensor:
+    """The mean of the logits of all windows that cover each pixel. `image` is (3, height, width)."""
+    height, width = image.shape[-2:]
+    places = [
+        (slice(None), slice(top, top + window[0]), slice(left, left + window[1]))
+        for top, left in product(window_starts(height, window[0]), window_starts(width, window[1]))
+    ]
+    together = max(1, PIXELS_PER_PASS // math.prod(window))
+    total, cover = None, torch.zeros(1, height, width, device=image.device)
+    for first in range(0, len(places), together):
+        group = places[first : first + together]
+        for place, logits in zip(group, logits_of(torch.stack([image[place] for place in group])), strict=True):
+            total = logits.new_zeros(len(logits), height, width) if total is None else total
+            total[place] += logits
+            cover[place] += 1
+    assert total is not None
+    return total.div_(cover)
+
+
+def _best_class(logits: Tensor, size: Size) -> Tensor:
+    """Argmax after resizing. Classes are resized a few at a time, so that a large mask needs little memory."""
+    together = max(1, LOGITS_AT_ONCE // math.prod(size))
+    best, classes = resize(logits[None, :together], size)[0].max(0)
+    for first in range(together, len(logits), together):
+        values, indices = resize(logits[None, first : first + together], size)[0].max(0)
+        classes = torch.where(values > best, indices + first, classes)
+        best = torch.maximum(values, best)
+    return classes.to(torch.uint8)
+
+
+def segment(model: Segmenter, image: Tensor, size: Size) -> Tensor:
+    """Class numbers of the given size, for a (3, height, width) image that is at the model's scale."""
+    if model.head_config.inference == "whole" and image[0].numel() <= MAX_WHOLE_PIXELS:
+        return _best_class(model(image[None])[0], size)
+    return _best_class(sliding_logits(model, image, model.config.image_size), size)

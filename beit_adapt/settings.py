@@ -1,0 +1,56 @@
+"""Settings of the commands that belong to no single stage."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from beit_adapt.checks import Count, Existing, ModelName, Output, Precision, Whole
+
+
+@dataclass(kw_only=True)
+class DemoSettings:
+    out: Output
+    """Folder for the drawn data, the runs and the picture."""
+    seed: Whole = 0
+    """Seeds the drawing and every run."""
+
+
+@dataclass(kw_only=True)
+class ShardSettings:
+    images: Existing
+    out: Output
+    """A new or empty folder for the shards."""
+    samples_per_shard: Count = 1250
+    """1,250 cuts ImageNet into 1,025 shards."""
+    seed: Whole = 0
+    """Seeds the shuffle."""
+
+
+@dataclass(kw_only=True)
+class InferenceSettings:
+    model: ModelName
+    out: Output
+    """Folder for the results."""
+    size: Count | None = None
+    """Shorter side at which a segmenter sees each image. Default: as in its training."""
+    inference: Literal["whole", "sliding"] | None = None
+    """Whole images, or half-overlapping windows of the crop's size. Default: as the model folder says."""
+    precision: Precision = "auto"
+    """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
+    workers: Whole | None = None
+    """Loader processes. Default: the spare cores, up to 8."""
+
+
+@dataclass(kw_only=True)
+class PredictSettings(InferenceSettings):
+    images: Existing
+    overlays: bool = True
+    """Also write each mask in colour over its image, under overlays/."""
+
+
+@dataclass(kw_only=True)
+class ExportSettings:
+    model: ModelName
+    out: Output
+    """A new or empty folder."""
+    format: Literal["timm", "transformers"]
+    """Whose model folder to write."""

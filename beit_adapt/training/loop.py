@@ -1,0 +1,182 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import TypeVar
+
+import torch
+
+from beit_adapt import ranks
+from beit_adapt.console import Progress, say
+from beit_adapt.data.loader import Batch
+from beit_adapt.data.order import Stream, seed_all
+from beit_adapt.errors import Stopped, UserError
+from beit_adapt.files import write_json
+from beit_adapt.hardware import autocast, pick_device, pick_dtype
+from beit_adapt.models.backbone import Backbone, Block
+from beit_adapt.models.folder import load_strictly, write_folder
+from beit_adapt.training.batches import MicroBatches
+from beit_adapt.training.engine import Engine
+from beit_adapt.training.optimizer import learning_rate
+from beit_adapt.training.plan import describe_plan, rehearse
+from beit_adapt.training.run_folder import RunFolder
+from beit_adapt.training.settings import RunSettings
+from beit_adapt.training.signals import StopRequest
+from beit_adapt.training.states import State
+from beit_adapt.training.tally import Tally
+from beit_adapt.training.task import Phase, Results, Task
+
+Settings = TypeVar("Settings", bound=RunSettings)
+
+
+class Trainer:
+    def __init__(self, task: Task, folder: RunFolder, dtype: torch.dtype) -> None:
+        self.task, self.train, self.folder, self.dtype = task, task.train, folder, dtype
+        self.batches = MicroBatches(task)
+        self.tally = Tally(task.device)
+        self.step = 0
+        self.last_save = time.monotonic()
+
+    def begin(self, phase: Phase) -> None:
+        seed_all(self.train.seed, Stream.WEIGHTS, phase.stop)
+        self.task.begin(phase)
+        for module in self.task.modules().values():
+            for part in module.to(self.task.device).modules():
+                if isinstance(part, Backbone):
+                    part.recompute = self.train.recompute
+                elif isinstance(part, Block) and self.train.compile:
+                    part.compile()
+        self.task.model.train()
+
+    def take_step(self, engine: Engine, phase: Phase, batches: Iterator[Batch]) -> None:
+        for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
+            self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
+        skipped = engine.step(learning_rate(self.step, phase))
+        self.tally.count_step(skipped)
+        self.tally.add({"gradient_norm": engine.gradient_norm})
+        self.task.after_step(self.step)
+        self.step += 1
+
+    def run(self, saved: State | None, stop: StopRequest) -> None:
+        self.step = saved.step if saved else 0
+        with Progress("Step", self.task.steps, self.step) as progress:
+            for phase in self.task.phases():
+                self.begin(phase)
+                if self.step > phase.stop:
+                    continue
+                engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
+                saved = None
+                with closing(self.batches.between(self.step, phase.stop)) as batches:
+                    while self.step < phase.stop:
+                        self.take_step(engine, phase, batches)
+                        self.upkeep(engine, phase, progress, stop)
+                        progress.advance()
+
+    def upkeep(self, engine: Engine, phase: Phase, progress: Progress, stop: StopRequest) -> None:
+        """Log, evaluate, save and stop, as each falls due. All ranks decide alike."""
+        train, last = self.train, self.step == self.task.steps
+        overdue = time.monotonic() - self.last_save > 60 * train.save_minutes
+        stopping, overdue = ranks.on_any([bool(stop), overdue])
+        evaluating = train.eval_every is not None and self.step % train.eval_every == 0 and not last
+        saving = stopping or overdue or evaluating or last or self.step % train.save_every == 0
+        if saving or self.step % train.log_every == 0:
+            progress.note = self.log(phase)
+        saved = saving and self.save(engine)
+        if stopping:
+            outcome = "was saved" if saved else "could not be saved"
+            raise Stopped(f"Stopped at step {self.step}, which {outcome}. The same command continues the run.")
+        if evaluating:
+            with stop.nothing_to_save():
+                self.evaluate()
+
+    def log(self, phase: Phase) -> str:
+        terms = self.tally.averages()
+        skipped = int(self.tally.skipped)
+        if ranks.rank() == 0:
+            self.folder.log(self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped})
+        if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
+            raise UserError(
+                f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
+                "changed the weights, and the saved states are intact. Try a lower --train.lr or a wider --train.precision."
+            )
+        self.task.review(terms)
+        return f"loss {terms['loss'] or float('nan'):.4g}" + (f", {skipped} steps skipped" if skipped else "")
+
+    def save(self, engine: Engine) -> bool:
+        parts = {name: module.state_dict() for name, module in self.task.modules().items()}
+        parts |= {"optimizer": engine.state(), "loop": {"skipped": self.tally.skipped}}
+        state = State(self.step, self.task.data_identity, parts)
+        saved = ranks.from_first(lambda: self.folder.states.save(state, self.train.keep_states))
+        self.last_save = time.monotonic()
+        return saved
+
+    def restore(self, phase: Phase, saved: State) -> Engine:
+        if saved.data_identity != self.task.data_identity:
+            raise UserError(
+                f"Training images were added, removed or renamed since {self.folder.path} was saved. "
+                "Put the data back as it was, or choose another --out."
+            )
+        for name, module in self.task.modules().items():
+            load_strictly(module, saved.parts[name], f"The state of step {saved.step}")
+        engine = Engine(self.task, phase, self.dtype)
+        engine.load_state(saved.parts.get("optimizer", {}))
+        self.tally.skipped = saved.parts["loop"]["skipped"].to(self.task.device, copy=True)
+        saved.parts.clear()  # frees the memory
+        say(f"Resuming from step {saved.step}.")
+        return engine
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.task.model.eval()
+        with torch.no_grad(), autocast(self.task.device, self.dtype):
+            yield
+        self.task.model.train()
+
+    def evaluate(self) -> Results:
+        with self.evaluating():
+            results = self.task.evaluate()
+        if figures := {name: value for name, value in results.items() if isinstance(value, float)}:
+            say(f"Step {self.step}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+            if ranks.rank() == 0:
+                self.folder.log(self.step, figures)
+        return results
+
+    def finish(self) -> None:
+        """The model goes first, so that a fault in the validation set cannot cost it."""
+        model, folder = self.task.model, self.folder
+        ranks.from_first(lambda: folder.model.exists() or write_folder(folder.model, model.config, model.state_dict()))
+        results = self.evaluate() | {"steps": self.step, "skipped_steps": int(self.tally.skipped)}
+        with self.evaluating():
+            ranks.from_first(lambda: self.task.finish(folder.path, results))
+        ranks.from_first(lambda: write_json(folder.results, results))
+        say(f"The model is in {folder.model}.")
+
+
+def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task]) -> None:
+    """Start, resume or rehearse the run that `settings` describe."""
+    with StopRequest() as stop, closing(RunFolder(settings)) as folder:
+        device = pick_device()
+        dtype = pick_dtype(settings.train.precision, device)
+        ranks.join(device)
+        settings.train.micro_batches_per_rank(ranks.count())
+        settings.train.check_zero(dtype == torch.float16)
+        ranks.from_first(folder.check)
+
+        seed_all(settings.train.seed, Stream.WEIGHTS)
+        trainer = Trainer(make_task(settings, device), folder, dtype)
+        describe_plan(trainer.task, dtype)
+        if settings.dry_run:
+            rehearse(trainer)
+            return
+
+        ranks.from_first(folder.claim)
+        step = ranks.from_first(folder.rewind)
+        if step is None and ranks.from_first(folder.model.exists):
+            say(f"This run has finished, and its state was removed. The model is in {folder.model}.")
+            return
+        stop.listen()
+        trainer.run(None if step is None else folder.states.load(step), stop)
+        with stop.nothing_to_save():
+            trainer.finish()

@@ -1,0 +1,64 @@
+"""Turns a stop signal, or the death of the launcher, into a flag that the loop reads between steps."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+
+from beit_adapt.data.loader import STOP_SIGNALS
+from beit_adapt.errors import Stopped
+
+LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "ds", "torchrun", "torch.distributed.run")
+
+
+def _launchers() -> list[psutil.Process]:
+    """TERM to the top `deepspeed` process reaches no rank, so ranks have to notice that it is gone."""
+    if "WORLD_SIZE" not in os.environ:
+        return []
+    parents = (parent.as_dict(["pid", "cmdline"]) for parent in psutil.Process().parents()[:2])
+    return [
+        psutil.Process(parent["pid"])
+        for parent in parents
+        if any(word.rpartition("/")[2] in LAUNCHERS for word in (parent["cmdline"] or [])[:4])
+    ]
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class StopRequest:
+    def __enter__(self) -> "StopRequest":
+        self.signalled = self.at_once = False
+        self.launchers = _launchers()
+        self.previous: dict[int, Any] = {}
+        return self
+
+    def listen(self) -> None:
+        """Until now there was nothing to save, and signals ended the process at once."""
+        self.previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def _note(self, number: int, frame: object) -> None:
+        self.signalled = True
+        if self.at_once:
+            raise Stopped("Stopped during evaluation. The same command continues the run.")
+
+    @contextmanager
+    def nothing_to_save(self) -> Iterator[None]:
+        """Inside, a signal need not wait for the end of a step."""
+        self.at_once = True
+        yield
+        self.at_once = False
+
+    def __bool__(self) -> bool:
+        return self.signalled or any(_has_ended(launcher) for launcher in self.launchers)
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,92 @@
+"""Resume states: published whole or not at all, checked when read, and pruned."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from beit_adapt.console import say
+from beit_adapt.errors import UserError
+from beit_adapt.files import published, read_json, write_json
+from beit_adapt.models.checkpoints import read_tensors
+from beit_adapt.models.folder import write_tensors
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "state.json"
+TENSORS_FILE = "state.safetensors"
+
+
+class State(NamedTuple):
+    step: int
+    data_identity: str
+    parts: dict[str, dict[str, Tensor]]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class States:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}"
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name.removeprefix("step-")) for path in self.folder.glob("step-" + "[0-9]" * 9))
+
+    def save(self, state: State, keep: int) -> bool:
+        """A failure, such as a full disk, is reported and leaves the earlier states as they are."""
+        tensors = {f"{part}/{name}": tensor for part, named in state.parts.items() for name, tensor in named.items()}
+        try:
+            with published(self._path(state.step)) as draft:
+                draft.mkdir()
+                write_tensors(draft / TENSORS_FILE, tensors)
+                manifest = {"step": state.step, "data": state.data_identity, "sha256": _checksum(draft / TENSORS_FILE)}
+                write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **manifest})
+        except (OSError, SafetensorError) as error:
+            earlier = f"step {self.steps()[-1]}" if self.steps() else "the beginning"
+            say(f"Could not save step {state.step} ({error}). A restart would fall back to {earlier}.")
+            return False
+        for step in self.steps()[:-keep]:
+            # Out of sight first, so that a kill cannot leave half a state under a state's name.
+            shutil.rmtree(self._path(step).rename(self.folder / f".partial-pruned-{step}"))
+        return True
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            manifest = read_json(self._path(step) / MANIFEST_FILE)
+            version = manifest["format_version"]
+            if version == FORMAT_VERSION:
+                return manifest["step"] == step and manifest["sha256"] == _checksum(self._path(step) / TENSORS_FILE)
+        except (FileNotFoundError, UserError, KeyError, TypeError):
+            return False
+        raise UserError(f"{self._path(step)} has format version {version}. Upgrade beit-adapt to resume it.")
+
+    def newest_whole(self) -> int | None:
+        """Damaged states after it are set aside, not deleted."""
+        for leftover in self.folder.glob(".partial-*"):
+            shutil.rmtree(leftover)
+        steps = self.steps()
+        whole = next((step for step in reversed(steps) if self._is_whole(step)), None)
+        if steps and whole is None:
+            raise UserError(f"Every state in {self.folder} is damaged. Restore one, or delete them to start again.")
+        for step in steps:
+            if whole is not None and step > whole:
+                aside = self.folder / f"damaged-{step:09d}"
+                shutil.rmtree(aside, ignore_errors=True)
+                self._path(step).rename(aside)
+                say(f"The state of step {step} is damaged and was moved to {aside}. Falling back to step {whole}.")
+        return whole
+
+    def load(self, step: int) -> State:
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in read_tensors(self._path(step) / TENSORS_FILE).items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = tensor
+        return State(step, read_json(self._path(step) / MANIFEST_FILE)["data"], parts)

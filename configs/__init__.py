@@ -1,0 +1,1 @@
+"""Recipes, one folder a stage. Installed as `beit_adapt.recipes`."""

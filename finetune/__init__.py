@@ -1,0 +1,1 @@
+"""Classification at a low and then a high resolution, with a synthetic unknown class."""

@@ -1,0 +1,1 @@
+"""VisDA-2021 open-set evaluation and label-free adaptation."""

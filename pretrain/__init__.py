@@ -1,0 +1,1 @@
+"""BEiT pretraining: masked-image modelling on DALL-E tokens."""

@@ -1,0 +1,8 @@
+"""The same as `beit-adapt pretrain`, as a script for `python`, `deepspeed` and `torchrun`."""
+
+import sys
+
+from beit_adapt.cli import main
+
+if __name__ == "__main__":
+    main(["pretrain", *sys.argv[1:]])

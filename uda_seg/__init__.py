@@ -1,0 +1,1 @@
+"""Segmentation adaptation with cross-domain attention."""

@@ -1,0 +1,53 @@
+"""The cross-domain attention consistency loss (Section 3.3)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from beit_adapt.models.architectures import Size
+from beit_adapt.models.backbone import Projection
+
+PAPER_KEYS = 256
+
+
+def _side(from_source: Tensor, grid: Size) -> Tensor:
+    """M' of Eq. 6: (batch, 1, tokens), true where a token comes from the source."""
+    return F.interpolate(from_source[:, None].to(torch.uint8), grid, mode="nearest").flatten(2).bool()
+
+
+def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
+    on_source, on_target = teacher.logits().chunk(2)
+    # Log-softmax, because the log of a softmax overflows in fp16.
+    guide = torch.where(query_side[..., None], on_source, on_target).log_softmax(-1, dtype=torch.float32)  # Eq. 6
+    divergence = guide.exp() * (guide - student.logits().log_softmax(-1, dtype=torch.float32))
+    return (divergence * (query_side[..., None] == key_side[..., None, :])).mean()  # Eq. 7
+
+
+def attention_loss(student: list[Projection], teacher: list[Projection], from_source: Tensor) -> Tensor:
+    """The mean over blocks, and over every element of their maps.
+
+    `student` holds [source, mixed] on the batch axis and `teacher` [source, target]. `from_source` is the
+    (batch, height, width) mix mask. Maps are rebuilt in the backward pass, so only one block's exist at a time.
+    """
+    batch = len(from_source)
+    sides = {grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}}
+    losses = [
+        checkpoint(
+            _block_loss,
+            ours.images(slice(batch, None)).patches_only(),
+            theirs.patches_only(),
+            sides[ours.query_grid],
+            sides[ours.key_grid],
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+        for ours, theirs in zip(student, teacher, strict=True)
+    ]
+    return torch.stack(losses).mean()
+
+
+def weight_for_keys(student: list[Projection]) -> float:
+    """The mean over keys shrinks as keys are added. This keeps each query's pull as strong as in the paper."""
+    rows, columns = student[-1].key_grid
+    return rows * columns / PAPER_KEYS

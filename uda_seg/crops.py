@@ -1,0 +1,88 @@
+"""Training crops. Only the window that is kept gets resized."""
+
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from beit_adapt.data.images import read_image, to_tensor
+from beit_adapt.models.architectures import Size
+from beit_adapt.segmenting import scaled_size
+from uda_seg.masks import IGNORE, Coding, read_mask
+
+REDRAWS = 10
+MAX_CLASS_SHARE = 0.75
+PADDING_GREY = 116
+
+
+class Window(NamedTuple):
+    """A place on the image as it would be at `scaled` size."""
+
+    scaled: Size
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def image(self, image: Image.Image) -> Tensor:
+        rows, columns = self.scaled
+        left, right = (x * image.width / columns for x in (self.left, self.left + self.width))
+        top, bottom = (y * image.height / rows for y in (self.top, self.top + self.height))
+        return to_tensor(image.resize((self.width, self.height), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        """The mask's value at the centre of each pixel."""
+        rows = (2 * np.arange(self.top, self.top + self.height) + 1) * mask.shape[0] // (2 * self.scaled[0])
+        columns = (2 * np.arange(self.left, self.left + self.width) + 1) * mask.shape[1] // (2 * self.scaled[1])
+        return mask.take(rows, axis=0).take(columns, axis=1)
+
+
+class Cropper:
+    """Draws from Python's global generator. An image smaller than the crop is padded at the bottom and right."""
+
+    def __init__(self, size: int | Size | None, crop: Size, zoom: float) -> None:
+        self.size, self.crop, self.zoom = size, crop, zoom
+
+    def _scale(self, image: Image.Image) -> Size:
+        factor = self.zoom ** random.uniform(-1, 1)
+        rows, columns = scaled_size(image, self.size)
+        return max(1, round(rows * factor)), max(1, round(columns * factor))
+
+    def _window(self, scaled: Size) -> Window:
+        height, width = min(self.crop[0], scaled[0]), min(self.crop[1], scaled[1])
+        return Window(scaled, random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width), height, width)
+
+    def _varied_window(self, scaled: Size, mask: np.ndarray) -> tuple[Window, np.ndarray]:
+        """Redrawn while one class covers most of it. Also returns its pixels per class."""
+        for _ in range(1 + REDRAWS):
+            window = self._window(scaled)
+            counts = np.bincount(window.mask(mask).ravel(), minlength=IGNORE)[:IGNORE]
+            if counts.max() < MAX_CLASS_SHARE * counts.sum():
+                break
+        return window, counts
+
+    def _flip_and_pad(self, *layers: tuple[Tensor, int]) -> list[Tensor]:
+        flip = random.random() < 0.5
+        padding = 0, self.crop[1] - layers[0][0].shape[-1], 0, self.crop[0] - layers[0][0].shape[-2]
+        return [torch.nn.functional.pad(layer.flip(-1) if flip else layer, padding, value=fill) for layer, fill in layers]
+
+    def labelled(self, path: Path, label: Path, coding: Coding, wanted: int | None = None, pixels: float = 0) -> list[Tensor]:
+        """Image and class numbers. With a `wanted` class, the crop is redrawn until it holds over `pixels` of it."""
+        image, mask = read_image(path), read_mask(label, coding)
+        scaled = self._scale(image)
+        for _ in range(1 + REDRAWS):
+            window, counts = self._varied_window(scaled, mask)
+            if wanted is None or counts[wanted] > pixels:
+                break
+        return self._flip_and_pad((window.image(image), PADDING_GREY), (torch.from_numpy(window.mask(mask)), IGNORE))
+
+    def unlabelled(self, path: Path) -> list[Tensor]:
+        """The image, and which of its pixels are not padding."""
+        image = read_image(path)
+        window = self._window(self._scale(image))
+        real = torch.ones(window.height, window.width, dtype=torch.bool)
+        return self._flip_and_pad((window.image(image), PADDING_GREY), (real, False))

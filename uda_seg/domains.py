@@ -1,0 +1,79 @@
+"""The source, target and validation sets of one run, and the samples drawn from them."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from beit_adapt.console import say
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from beit_adapt.data.order import SampleOrder, Stream
+from beit_adapt.errors import UserError
+from beit_adapt.files import digest
+from uda_seg.class_file import read_class_file
+from uda_seg.crops import Cropper
+from uda_seg.label_statistics import pixel_counts, require_scorable, unseen_classes
+from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
+from uda_seg.masks import Coding
+from uda_seg.rare_classes import RareClassSampler
+from uda_seg.settings import AdaptationSettings
+
+CLASS_FILE = "classes.txt"
+
+
+def find_coding(source: LabelledSplit, class_file: Path | None) -> Coding:
+    if class_file is None and source.layout.ids:
+        return Coding.plain(CITYSCAPES_CLASSES)
+    nearby = (folder / CLASS_FILE for folder in (source.root, source.root.parent) if (folder / CLASS_FILE).is_file())
+    if (class_file := class_file or next(nearby, None)) is None:
+        raise UserError(f"--classes: {source.root} needs a class file, with one class name a line in the masks' order.")
+    coding = read_class_file(class_file)
+    say(f"{len(coding.class_names)} classes from {class_file}.")
+    return coding
+
+
+def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
+    if settings.val is not None:
+        return LabelledSplit(settings.val, "val")
+    if settings.target is not None and (layout := detect_layout(settings.target)).split_pattern:
+        split = layout.split_pattern.format(split="val").replace("[^/]+", "*")
+        if all(any((settings.target / folder).glob(split)) for folder in (layout.images, layout.labels)):
+            return LabelledSplit(settings.target, "val")
+    return None
+
+
+class Domains:
+    def __init__(self, settings: AdaptationSettings) -> None:
+        self.source = source = LabelledSplit(settings.source, "train")
+        target = None if settings.target is None else ImageSplit(settings.target, "train")
+        self.target = None if settings.method == "source_only" else target
+        self.val = _validation_set(settings)
+        self.identity = digest([source.names, self.target and self.target.names])
+
+        self.coding = find_coding(source, settings.classes).ignoring(settings.ignore_label)
+        self.source_coding = source.coding(self.coding)
+        counts = pixel_counts(source, self.source_coding)
+        self.unseen_classes = unseen_classes(source, self.source_coding, counts)
+        if self.val is not None:
+            require_scorable(self.val, self.val.coding(self.coding))
+
+        source_size = settings.source_size or source.layout.size
+        usual_size = (target and target.layout.size) or source_size
+        self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
+        self.source_cropper = Cropper(source_size, settings.crop_size, settings.augment.zoom)
+        self.target_cropper = Cropper(self.target_size, settings.crop_size, settings.augment.zoom)
+
+        rare, seed = settings.rare_classes, settings.train.seed
+        self.rare_classes = RareClassSampler(counts, rare.temperature, settings.crop_size) if rare.enabled else None
+        self.source_order = SampleOrder([len(source)], seed)
+        self.target_order = SampleOrder([len(self.target or ())], seed, Stream.TARGET_ORDER)
+
+    def sample(self, position: int) -> dict[str, Tensor]:
+        wanted, index, pixels = None, self.source_order[position], 0.0
+        if self.rare_classes is not None:
+            (wanted, index), pixels = self.rare_classes.draw(), self.rare_classes.crop_pixels
+        files = self.source.images[index], self.source.labels[index]
+        source, labels = self.source_cropper.labelled(*files, self.source_coding, wanted, pixels)
+        if self.target is None:
+            return {"source": source, "labels": labels}
+        target, real = self.target_cropper.unlabelled(self.target.images[self.target_order[position]])
+        return {"source": source, "labels": labels, "target": target, "real": real}

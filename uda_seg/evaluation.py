@@ -1,0 +1,105 @@
+"""IoU from one confusion matrix over a whole set, as the Cityscapes benchmark measures it."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from beit_adapt import ranks
+from beit_adapt.console import percent, say, show_table
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from beit_adapt.data.images import read_image
+from beit_adapt.data.loader import evaluation_batches
+from beit_adapt.errors import UserError, some
+from beit_adapt.files import write_results
+from beit_adapt.hardware import inferring, pick_device, pick_workers
+from beit_adapt.models.loading import load_kind
+from beit_adapt.models.networks import Segmenter
+from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
+from beit_adapt.training.task import Results
+from uda_seg.class_file import read_class_file
+from uda_seg.label_statistics import require_scorable
+from uda_seg.layouts import LabelledSplit
+from uda_seg.masks import Coding, read_mask
+from uda_seg.settings import EvaluateSettings
+
+NOT_IN_SYNTHIA = ("terrain", "truck", "train")
+
+
+def confusion_matrix(truth: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    """(true class, predicted class) pixel counts."""
+    pairs = truth.clamp(max=classes).int() * classes + predicted  # ignored pixels land in one more row
+    return pairs.flatten().bincount(minlength=(classes + 1) * classes).view(-1, classes)[:classes]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return fmean(defined) if defined else None
+
+
+def score(confusion: Tensor, class_names: tuple[str, ...], unseen_classes: tuple[str, ...] = ()) -> Results:
+    """A class in neither the truth nor the predictions has no IoU, and stays out of the mean."""
+    hits = confusion.diagonal()
+    unions = confusion.sum(0) + confusion.sum(1) - hits
+    iou = {
+        name: 100 * hit / union if union else None
+        for name, hit, union in zip(class_names, hits.tolist(), unions.tolist(), strict=True)
+    }
+    results: Results = {"miou": _mean(iou.values()), "class_set": f"all {len(class_names)} classes"}
+    if class_names == CITYSCAPES_CLASSES:
+        results["miou_19"] = results["miou"]
+        results["miou_16"] = _mean(value for name, value in iou.items() if name not in NOT_IN_SYNTHIA)
+        if unseen_classes == NOT_IN_SYNTHIA:
+            results |= {"miou": results["miou_16"], "class_set": "SYNTHIA's 16 classes"}
+    accuracy = 100 * int(hits.sum()) / int(confusion.sum())
+    return results | {"pixel_accuracy": accuracy, "iou": iou, "unseen_classes": unseen_classes, "confusion": confusion.tolist()}
+
+
+def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers: int | None) -> Results:
+    coding, classes, device = data.coding(own_coding), len(model.class_names), model.device
+
+    def sample(index: int) -> dict[str, Tensor]:
+        truth = torch.from_numpy(read_mask(data.labels[index], coding))
+        return {"image": at_model_scale(read_image(data.images[index]), model), "truth": truth}
+
+    confusion = torch.zeros(classes, classes, dtype=torch.int64, device=device)
+    for batch in evaluation_batches(sample, len(data), 1, pick_workers(workers, device), device, "Evaluating"):
+        truth = batch["truth"][0]
+        confusion += confusion_matrix(truth, segment(model, batch["image"][0], (len(truth), truth.shape[1])), classes)
+    scores = score(ranks.total(confusion).cpu(), model.class_names, model.head_config.unseen_classes)
+    return {"split": data.title, "images": len(data)} | scores
+
+
+def show_results(results: Results) -> None:
+    rows = [
+        [name + " (not in the source)" * (name in results["unseen_classes"]), percent(value)]
+        for name, value in results["iou"].items()
+    ]
+    show_table(f"{results['split']}, {results['images']} images", ["class", "IoU"], rows)
+    say(f"mIoU {percent(results['miou'])} over {results['class_set']}, leaving out any that are undefined.")
+    if "miou_16" in results:
+        say(f"Over 19 classes {percent(results['miou_19'])}; over SYNTHIA's 16, {percent(results['miou_16'])}.")
+
+
+def _own_coding(model: Segmenter, settings: EvaluateSettings) -> Coding:
+    if settings.classes is None:
+        return Coding.from_pairs(model.class_names, model.head_config.mask_values)
+    coding = read_class_file(settings.classes)
+    if set(coding.class_names) != set(model.class_names):
+        differing = sorted(set(coding.class_names) ^ set(model.class_names))
+        raise UserError(f"--classes: {settings.classes} and the model disagree about {some(differing)}.")
+    return coding.in_order(model.class_names)
+
+
+def run(settings: EvaluateSettings) -> None:
+    ranks.join(pick_device())
+    data = LabelledSplit(settings.data, settings.split)
+    model = load_kind(settings.model, Segmenter)
+    apply_overrides(model, settings)
+    coding = _own_coding(model, settings).ignoring(settings.ignore_label)
+    require_scorable(data, data.coding(coding))
+    with inferring(model, settings.precision):
+        results = evaluate(model, data, coding, settings.workers)
+    show_results(results)
+    ranks.from_first(lambda: write_results(settings.out, results))

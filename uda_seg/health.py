@@ -1,0 +1,51 @@
+"""Signs of how adaptation is going that need no target labels."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from beit_adapt.console import say
+from uda_seg.teacher import PseudoLabels
+
+SMOOTHING = 0.3
+ESTABLISHED_SHARE = 2e-4
+COLLAPSED_TO = 0.05
+
+
+@torch.no_grad()
+def health_terms(pseudo: PseudoLabels, mixed_logits: Tensor, from_source: Tensor) -> dict[str, Tensor]:
+    """Counted on the student's coarse grid, which is plenty for a trend."""
+    layers = torch.stack([pseudo.labels, pseudo.confident, ~from_source], dim=1).to(torch.uint8)
+    labels, confident, on_target = F.interpolate(layers, mixed_logits.shape[-2:], mode="nearest").unbind(1)
+    shares = torch.zeros(mixed_logits.shape[1], device=labels.device)
+    shares.index_add_(0, labels.flatten().long(), torch.ones_like(labels, dtype=shares.dtype).flatten())
+    return {
+        "confident_share": confident.float().mean(),
+        "agreement": ((mixed_logits.argmax(1) == labels) * on_target).sum() / on_target.sum().clamp(min=1),
+        "pseudo_label_shares": shares / labels.numel(),
+    }
+
+
+class CollapseWatch:
+    """Warns when a class that the teacher used to find all but vanishes from the pseudo-labels."""
+
+    def __init__(self, class_names: tuple[str, ...]) -> None:
+        self.class_names = class_names
+        self.shares: np.ndarray | None = None
+        self.peaks = np.zeros(len(class_names))
+        self.collapsed: set[int] = set()
+
+    def observe(self, shares: list[float], confident_share: float) -> None:
+        if self.shares is None and confident_share < 0.1:  # an untrained teacher's guesses set no standard
+            return
+        latest = np.array(shares)
+        self.shares = latest if self.shares is None else self.shares + SMOOTHING * (latest - self.shares)
+        self.peaks = np.maximum(self.peaks, self.shares)
+        collapsed = set(np.flatnonzero((self.peaks > ESTABLISHED_SHARE) & (self.shares < COLLAPSED_TO * self.peaks)))
+        for index in sorted(collapsed - self.collapsed):
+            say(
+                f"Warning: '{self.class_names[index]}' has collapsed in the pseudo-labels, from {self.peaks[index]:.3%} "
+                f"of the pixels to {self.shares[index]:.3%}. If the target holds it, try another --train.seed."
+            )
+        self.collapsed = collapsed

@@ -1,0 +1,79 @@
+"""One pass over a set's masks: it checks every one of them before training, and counts each class's pixels."""
+
+from pathlib import Path
+
+import numpy as np
+
+from beit_adapt.console import say, track
+from beit_adapt.data.images import upright_size
+from beit_adapt.data.loader import load_each
+from beit_adapt.errors import DamagedImage, UserError, some
+from beit_adapt.files import Arrays, cached_arrays, file_stamp
+from beit_adapt.hardware import usable_cores
+from uda_seg.layouts import LabelledSplit
+from uda_seg.masks import IGNORE, Coding, read_mask
+
+# GTA5 has sixty labels whose shape is a few percent off their image's.
+SHAPE_TOLERANCE = 0.05
+MASKS_PER_TASK = 16
+MAX_WORKERS = 32
+
+
+def require_same_shape(image_size: tuple[int, int], mask: np.ndarray, label: Path) -> None:
+    if abs(image_size[0] / image_size[1] * mask.shape[1] / mask.shape[0] - 1) > SHAPE_TOLERANCE:
+        raise UserError(
+            f"{label} is {mask.shape[1]}x{mask.shape[0]}, but its image is {image_size[1]}x{image_size[0]} when "
+            "upright, so they cannot line up."
+        )
+
+
+def _count(image: Path, label: Path, coding: Coding) -> np.ndarray:
+    """Pixels of each class, then ignored pixels. All zero if a file is damaged: training and evaluation report it."""
+    try:
+        mask = read_mask(label, coding)
+        require_same_shape(upright_size(image), mask, label)
+    except DamagedImage:
+        return np.zeros(len(coding.class_names) + 1, np.int64)
+    return np.bincount(mask.ravel(), minlength=IGNORE + 1)[[*range(len(coding.class_names)), IGNORE]]
+
+
+def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
+    """(images, classes + 1), the last column being ignored pixels. Cached until a file or the coding changes."""
+
+    def count_from(first: int) -> np.ndarray:
+        last = min(first + MASKS_PER_TASK, len(data))
+        return np.stack([_count(data.images[index], data.labels[index], coding) for index in range(first, last)])
+
+    def count_all() -> Arrays:
+        firsts = range(0, len(data), MASKS_PER_TASK)
+        parts = load_each(count_from, firsts, min(MAX_WORKERS, usable_cores()) if len(firsts) > 4 else 0)
+        return {"counts": np.concatenate(list(track(parts, "Reading masks", len(firsts))))}
+
+    key = [1, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
+    return cached_arrays("label-statistics", key, count_all)["counts"]
+
+
+def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> tuple[str, ...]:
+    """The classes that the source never shows. Refuses a source that leaves nothing to learn."""
+    totals = dict(zip(coding.class_names, counts.sum(0).tolist(), strict=False))
+    seen = [name for name, total in totals.items() if total]
+    if len(seen) < 2:
+        values = [index for index, total in enumerate(totals.values()) if total] + [IGNORE] * bool(counts[:, -1].any())
+        raise UserError(
+            f"The masks in {data.root} hold {'only ' + seen[0] if seen else 'no class'} (values {some(values)}, of which "
+            f"{IGNORE} is ignored), so there is nothing to learn. If {IGNORE} is a class, say so in the class file: "
+            f"'{coding.class_names[0]}: 0' and '{coding.class_names[-1]}: {IGNORE}'."
+        )
+    unseen = tuple(name for name in totals if name not in seen)
+    if unseen:
+        say(f"The source never shows {some(unseen)}, so the model cannot learn them.")
+    return unseen
+
+
+def require_scorable(data: LabelledSplit, coding: Coding) -> None:
+    counts = pixel_counts(data, coding)
+    for index in np.flatnonzero(~counts.any(1))[:1]:  # a damaged file: reading it again raises the cause
+        upright_size(data.images[index])
+        read_mask(data.labels[index], coding)
+    if not counts[:, :-1].any():
+        raise UserError(f"Every pixel of {data.title} is ignored, so it cannot be scored. Test labels are blank.")

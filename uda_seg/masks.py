@@ -1,0 +1,147 @@
+"""Reading a label file as class numbers. A value that nothing explains is refused, never guessed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from beit_adapt.data.images import opened
+from beit_adapt.errors import DamagedImage, UserError, some
+
+IGNORE = 255
+COLOUR = 1 << 24  # marks a value as a packed RGB colour
+UNEXPLAINED = -1
+MIN_JPEG_GAP = 48
+
+
+def colour_value(red: int, green: int, blue: int) -> int:
+    return COLOUR | red << 16 | green << 8 | blue
+
+
+def _channels(value: int) -> tuple[int, int, int]:
+    return (value >> 16 & 255, value >> 8 & 255, value & 255) if value & COLOUR else (value, value, value)
+
+
+def describe_value(value: int) -> str:
+    return "({},{},{})".format(*_channels(value)) if value & COLOUR else str(value)
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What the values in a set's masks mean."""
+
+    class_names: tuple[str, ...]
+    classes: dict[int, int]
+    """Mask value to class number, or to IGNORE."""
+    declared: frozenset[int] = frozenset()
+    """The values that a class file spelt out."""
+    ignores_other_ids: bool = False
+    in_red_channel: bool = False
+
+    @staticmethod
+    def plain(class_names: tuple[str, ...]) -> "Coding":
+        return Coding(class_names, {index: index for index in (*range(len(class_names)), IGNORE)})
+
+    @staticmethod
+    def from_pairs(class_names: tuple[str, ...], pairs: tuple[tuple[int, int], ...]) -> "Coding":
+        """The reverse of `as_pairs`."""
+        if all(index == IGNORE for _, index in pairs):
+            return Coding.plain(class_names).ignoring(*dict(pairs))
+        return Coding(class_names, {IGNORE: IGNORE} | dict(pairs), declared=frozenset(dict(pairs)))
+
+    def as_pairs(self) -> tuple[tuple[int, int], ...]:
+        """What sets this apart from plain class numbers, for a model folder."""
+        special = self.declared or {value for value, index in self.classes.items() if value != index}
+        return tuple((value, self.classes[value]) for value in sorted(special))
+
+    def in_order(self, class_names: tuple[str, ...]) -> "Coding":
+        """The same classes, numbered as in `class_names`."""
+        numbers = {index: class_names.index(name) for index, name in enumerate(self.class_names)}
+        classes = {value: numbers.get(index, IGNORE) for value, index in self.classes.items()}
+        return replace(self, class_names=class_names, classes=classes)
+
+    def ignoring(self, *values: int | None) -> "Coding":
+        ignored = {value: IGNORE for value in values if value is not None}
+        for value in ignored:
+            if (index := self.classes.get(value, IGNORE)) != IGNORE and not self.declared:
+                raise UserError(
+                    f"The ignored value {value} is also the number of the class '{self.class_names[index]}'. Give each "
+                    f"class its value in the class file, as in '{self.class_names[-1]}: {len(self.class_names)}'."
+                )
+        declared = self.declared | ignored.keys() if self.declared else self.declared
+        return replace(self, classes=self.classes | ignored, declared=declared)
+
+    @property
+    def has_colours(self) -> bool:
+        return any(value & COLOUR for value in self.classes)
+
+
+def _snap(pixels: np.ndarray, coding: Coding, path: Path) -> np.ndarray:
+    """JPEG blurs values. The nearest declared one is safe only where they lie far apart."""
+    values = sorted(coding.declared)
+    colours = np.array([_channels(value) for value in values], dtype=np.int32).reshape(-1, 3)
+    gaps = np.abs(colours[:, None] - colours).max(2)[np.triu_indices(len(values), 1)]
+    if not values or gaps.min() < MIN_JPEG_GAP:
+        raise UserError(
+            f"{path} is a JPEG, which blurs a mask's values; it holds {some(np.unique(pixels).tolist())}. Save the masks "
+            f"as PNG, or give each class a value or colour in the class file, at least {MIN_JPEG_GAP} apart."
+        )
+    nearest, least = np.zeros(pixels.shape[:2], np.int32), np.full(pixels.shape[:2], np.inf)
+    for value, colour in zip(values, colours, strict=True):
+        distance = np.square(pixels - colour).sum(2)
+        nearest[distance < least] = value
+        least = np.minimum(least, distance)
+    if np.median(least) > MIN_JPEG_GAP**2 / 4:
+        raise UserError(f"{path} holds {some(np.unique(pixels).tolist())}, mostly far from the class file's values.")
+    return nearest
+
+
+def _red_channel(path: Path) -> np.ndarray:
+    import cv2  # Pillow reads 16-bit colour wrongly, without an error
+
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.ndim != 3:
+        raise DamagedImage(f"{path} cannot be read as a three-channel label.")
+    return pixels[:, :, 2]
+
+
+def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
+    if coding.in_red_channel:
+        return _red_channel(path)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.format in ("JPEG", "MPO"):
+        return _snap(np.asarray(image.convert("RGB")), coding, path)
+    if image.mode in ("1", "LA"):
+        bilevel_means_one = image.mode == "1" and IGNORE not in coding.declared and not coding.has_colours
+        image = Image.fromarray(np.asarray(image).astype(bool) * np.uint8(1)) if bilevel_means_one else image.convert("L")
+    if len(image.getbands()) == 1 and not coding.has_colours:
+        return np.asarray(image).astype(np.int32, copy=False) if image.mode in ("I", "F") else np.asarray(image)
+    red, green, blue = np.asarray(image.convert("RGB"), dtype=np.int32).transpose(2, 0, 1)
+    is_grey = not coding.has_colours and np.array_equal(red, green) and np.array_equal(green, blue)
+    return red if is_grey else COLOUR | red << 16 | green << 8 | blue
+
+
+def read_mask(path: Path, coding: Coding) -> np.ndarray:
+    """uint8 (height, width) class numbers, with IGNORE where there is no class."""
+    with opened(path, path) as image:
+        values = _values(image, coding, path)
+    if values.dtype.itemsize <= 2:
+        present, positions = np.arange(int(values.max()) + 1), values
+    else:
+        present = np.unique(values)
+        positions = present.searchsorted(values)
+
+    def meaning(value: int) -> int:
+        if value & COLOUR and len(set(_channels(value))) == 1 and value & 255 in coding.declared:
+            value = value if value in coding.classes else value & 255
+        return coding.classes.get(value, IGNORE if coding.ignores_other_ids and not value & COLOUR else UNEXPLAINED)
+
+    mask = np.array([meaning(value) for value in present.tolist()], dtype=np.int16).take(positions)
+    if mask.min() == UNEXPLAINED:
+        found, strange = (list(map(describe_value, np.unique(part).tolist())) for part in (values, values[mask < 0]))
+        raise UserError(
+            f"{path} holds the values {some(found, 20)}, and no class is known for {some(strange)}. Say what they mean "
+            "in the class file ('road: 7', 'road: 128,64,128'), or pass --ignore_label."
+        )
+    return mask.astype(np.uint8)

@@ -1,0 +1,197 @@
+"""Settings of segmentation adaptation and its tools. The defaults are the paper's, where they fit any data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from beit_adapt.checks import Count, Existing, File, ModelName, Output, Positive, Share, Weight, Whole
+from beit_adapt.errors import UserError
+from beit_adapt.models.architectures import ARCHITECTURES, Size
+from beit_adapt.settings import InferenceSettings
+from beit_adapt.training.settings import RunSettings, TrainSettings
+
+PAPER_CROP = 512
+MIN_CROP = 32
+
+
+@dataclass(kw_only=True)
+class HeadSettings:
+    """The segmentation head."""
+
+    decoder: Literal["daformer", "light"] = "daformer"
+    """light is for ViTs, and reads the last block alone."""
+    channels: Count = 256
+    """Width of the head."""
+    inference: Literal["whole", "sliding"] | None = None
+    """How the finished model sees an image. Default: whole for a MiT, windows of the crop's size for a ViT."""
+
+
+@dataclass(kw_only=True)
+class RareClassSettings:
+    """Draws source crops of rare classes more often."""
+
+    enabled: bool = True
+    """Off, every source image is drawn once an epoch."""
+    temperature: Positive = 0.01
+    """Lower favours rare classes more."""
+
+
+@dataclass(kw_only=True)
+class AugmentSettings:
+    """Changes of colour and scale."""
+
+    jitter: Share = 0.2
+    """Strength of the colour jitter on mixed images."""
+    jitter_chance: Share = 0.8
+    """Share of micro-batches that get jitter."""
+    blur_chance: Share = 0.5
+    """Share of micro-batches that get blur."""
+    source_jitter: Share = 0.0
+    """Strength of a jitter of brightness, contrast and saturation on source images. The papers use none."""
+    zoom: Positive = 1.0
+    """Images are scaled by a random factor between 1/zoom and zoom before cropping. The papers use 1."""
+
+
+@dataclass(kw_only=True)
+class TeacherSettings:
+    """The teacher and its pseudo-labels."""
+
+    momentum: Share = 0.999
+    """Largest momentum of the teacher's average."""
+    threshold: Share = 0.968
+    """Pseudo-labels are weighted by the share of pixels that are at least this confident."""
+    margins: tuple[Whole, Whole] = (0, 0)
+    """Rows at the top and bottom of a crop whose pseudo-labels are ignored, counted on a crop 512 high."""
+
+
+@dataclass(kw_only=True)
+class CrossAttentionSettings:
+    """The terms that --method cdac adds."""
+
+    t2s: bool = True
+    """Source keys and values under the mixed image's queries."""
+    s2t: bool = True
+    """The mixed image's keys and values under source queries."""
+    attention_weight: Weight | None = None
+    """Weight of the attention loss. Default: keys / 256, which is the paper's 1 for a MiT at crop 512."""
+    stop_query_gradient: bool = True
+    """Swapped queries get no gradient."""
+    weighting: Literal["paper", "released"] = "paper"
+    """Which cross stream gets the pseudo-label weight: s2t as in Eq. 4, or t2s as in the authors' code."""
+
+
+@dataclass(kw_only=True)
+class FeatureDistanceSettings:
+    """Keeps features of objects near the starting backbone's."""
+
+    weight: Weight = 0.005
+    """Weight of the distance."""
+    classes: list[str] = field(default_factory=list)
+    """Names of the classes that it covers. With none, it is off."""
+
+
+@dataclass(kw_only=True)
+class AdaptationSettings(RunSettings):
+    source: Existing
+    """Labelled images: GTA5, SYNTHIA, Cityscapes, ACDC, or images/ beside labels/."""
+    target: Existing | None = None
+    """Images to adapt to. Their labels are never read for training."""
+    val: Existing | None = None
+    """Labelled images to evaluate on. Default: the target's validation split, if it has one."""
+    classes: File | None = None
+    """The class file for your own masks. Default: classes.txt in the source folder or beside it."""
+    ignore_label: Whole | None = None
+    """A mask value to ignore, besides 255."""
+    method: Literal["source_only", "daformer", "cdac"] = "cdac"
+    """cdac is daformer with cross-domain attention."""
+    backbone: ModelName = "nvidia/mit-b5"
+    """The model to start from."""
+    architecture: str | None = None
+    """The size that the backbone must have, such as mit_b5."""
+    drop_path: Share = 0.1
+    """Drop-path rate of the last block."""
+    crop: Count | tuple[Count, Count] = PAPER_CROP
+    """One side, or [height, width]."""
+    source_size: Count | tuple[Count, Count] | None = None
+    """Shorter side, or [height, width], before cropping. Default: the benchmark's size, or each image's own."""
+    target_size: Count | None = None
+    """Shorter side of target images, in training and in prediction. Default: as for the source."""
+    perturbation: Literal["none", "random", "uniform"] = "none"
+    """Table 5's disturbances of the student's attention, for --method daformer."""
+    head: HeadSettings = field(default_factory=HeadSettings)
+    rare_classes: RareClassSettings = field(default_factory=RareClassSettings)
+    augment: AugmentSettings = field(default_factory=AugmentSettings)
+    teacher: TeacherSettings = field(default_factory=TeacherSettings)
+    cdac: CrossAttentionSettings = field(default_factory=CrossAttentionSettings)
+    feature_distance: FeatureDistanceSettings = field(default_factory=FeatureDistanceSettings)
+    train: TrainSettings = field(
+        default_factory=lambda: TrainSettings(
+            steps=40_000,
+            batch_size=2,
+            micro_batch_size=2,
+            lr=6e-5,
+            warmup=1500 / 40_000,
+            schedule="linear",
+            head_lr_scale=10.0,
+            weight_decay=0.01,
+        )
+    )
+
+    @property
+    def crop_size(self) -> Size:
+        return (self.crop, self.crop) if isinstance(self.crop, int) else self.crop
+
+    def check(self) -> None:
+        if self.target is None and self.method != "source_only":
+            raise UserError(f"--method {self.method} needs --target, a folder of images to adapt to.")
+        if min(self.crop_size) < MIN_CROP:
+            raise UserError(f"--crop: each side must be at least {MIN_CROP}, not {self.crop}.")
+        if self.architecture is not None and self.architecture not in ARCHITECTURES:
+            raise UserError(f"--architecture: '{self.architecture}' is not one of {', '.join(ARCHITECTURES)}.")
+        if self.perturbation != "none" and self.method != "daformer":
+            raise UserError(f"--perturbation {self.perturbation} goes with --method daformer, not {self.method}.")
+        if sum(self.teacher.margins) >= PAPER_CROP:
+            raise UserError(f"--teacher.margins: {list(self.teacher.margins)} leaves none of the {PAPER_CROP} rows.")
+        if self.train.epochs is not None:
+            raise UserError("--train.epochs: adaptation draws crops at random, so its length is --train.steps.")
+
+
+@dataclass(kw_only=True)
+class EvaluateSettings(InferenceSettings):
+    data: Existing
+    split: str = "val"
+    """The split of Cityscapes or ACDC."""
+    classes: File | None = None
+    """The class file for your own masks. Default: masks are read as in the model's training."""
+    ignore_label: Whole | None = None
+    """A mask value to ignore, besides 255."""
+
+
+@dataclass(kw_only=True)
+class SubmitSettings(InferenceSettings):
+    data: Existing
+    split: str = "test"
+    """The split of Cityscapes or ACDC."""
+
+
+@dataclass(kw_only=True)
+class SummarySettings:
+    runs: list[Existing]
+    out: Output | None = None
+    """Folder for summary.json."""
+
+
+@dataclass(kw_only=True)
+class AttentionFigureSettings:
+    models: list[ModelName]
+    source: File
+    """A source image."""
+    target: File
+    """A target image."""
+    out: Output
+    """Folder for attention.png."""
+    source_pixel: tuple[Whole, Whole] | None = None
+    """The query in the source image, as [x, y]. Default: the centre."""
+    target_pixel: tuple[Whole, Whole] | None = None
+    """The query in the target image, as [x, y]. Default: the centre."""
+    block: int = -1
+    """Which block's attention, from 0. Negative numbers count from the last."""

@@ -1,0 +1,38 @@
+"""`beit-adapt submit`: the zips that the Cityscapes and ACDC test servers take."""
+
+import io
+from zipfile import ZipFile
+
+import numpy as np
+from PIL import Image
+
+from beit_adapt.console import say
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from beit_adapt.errors import UserError
+from beit_adapt.files import published
+from beit_adapt.hardware import inferring
+from beit_adapt.models.loading import load_kind
+from beit_adapt.models.networks import Segmenter
+from beit_adapt.prediction import masks_for
+from beit_adapt.segmenting import apply_overrides
+from uda_seg.layouts import ACDC, CITYSCAPES, ImageSplit
+from uda_seg.settings import SubmitSettings
+
+
+def run(settings: SubmitSettings) -> None:
+    data = ImageSplit(settings.data, settings.split)
+    if data.layout not in (CITYSCAPES, ACDC):
+        raise UserError(f"{settings.data} is neither Cityscapes nor ACDC. For other images, use `beit-adapt predict`.")
+    model = load_kind(settings.model, Segmenter)
+    if model.class_names != CITYSCAPES_CLASSES:
+        raise UserError(f"The test servers need Cityscapes' 19 classes, which {settings.model} does not have.")
+    apply_overrides(model, settings)
+    ids = np.array(data.layout.ids, dtype=np.uint8)  # labelIds for Cityscapes, trainIds for ACDC
+    folder = "labelTrainIds/" if data.layout is ACDC else ""
+    path = settings.out / f"{data.layout.name.lower()}_{settings.split}.zip"
+    with inferring(model, settings.precision), published(path) as draft, ZipFile(draft, "w") as archive:
+        for image, mask in zip(data.images, masks_for(model, data.images, settings.workers), strict=True):
+            encoded = io.BytesIO()
+            Image.fromarray(ids[mask]).save(encoded, "PNG")
+            archive.writestr(folder + image.name, encoded.getvalue())
+    say(f"Wrote {len(data)} masks to {path}.")
