@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from beit_adapt.errors import Stopped, UserError
+from beit_adapt.parsing import parse_settings
 
 USER_ERROR_STATUS = 2
 STOPPED_STATUS = os.EX_TEMPFAIL
@@ -18,6 +19,10 @@ class Command(NamedTuple):
     summary: str
     positionals: tuple[str, ...] = ()
     recipes: str | None = None
+
+    def parse(self, name: str, arguments: Sequence[str]) -> Any:
+        program = f"beit-adapt {name}"
+        return parse_settings(resolve_name(self.settings), arguments, program, self.summary, self.positionals, self.recipes)
 
 
 COMMANDS = {
@@ -114,14 +119,8 @@ def run_command(arguments: Sequence[str]) -> None:
         return
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'.\n{usage()}")
-
-    from beit_adapt.parsing import parse_settings
-
-    command = COMMANDS[name]
-    settings = parse_settings(
-        resolve_name(command.settings), rest, f"beit-adapt {name}", command.summary, command.positionals, command.recipes
-    )
-    resolve_name(command.function)(settings)
+    settings = COMMANDS[name].parse(name, rest)
+    resolve_name(COMMANDS[name].function)(settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

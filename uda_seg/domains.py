@@ -14,7 +14,7 @@ from uda_seg.crops import Cropper
 from uda_seg.label_statistics import pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
 from uda_seg.masks import Coding
-from uda_seg.rare_classes import RareClassSampler
+from uda_seg.rare_classes import RareClassSampler, class_weights
 from uda_seg.settings import AdaptationSettings
 
 CLASS_FILE = "classes.txt"
@@ -64,6 +64,7 @@ class Domains:
 
         rare, seed = settings.rare_classes, settings.train.seed
         self.rare_classes = RareClassSampler(counts, rare.temperature, settings.crop_size) if rare.enabled else None
+        self.class_weights = class_weights(counts, settings.class_balance) if settings.class_balance else None
         self.source_order = SampleOrder([len(source)], seed)
         self.target_order = SampleOrder([len(self.target or ())], seed, Stream.TARGET_ORDER)
 

@@ -1,4 +1,4 @@
-"""Rare-class sampling (Hoyer et al. 2022): draw a class, then an image that holds enough of it."""
+"""Giving rare classes their due: by sampling (Hoyer et al. 2022), and for short runs by loss weights."""
 
 import math
 
@@ -11,9 +11,12 @@ from uda_seg.settings import PAPER_CROP
 # The paper's thresholds hold for masks of this size and up, and shrink with smaller ones.
 IMAGE_PIXELS, IMAGE_AREA = 3000, 1280 * 720
 CROP_PIXELS = 1500
+MIN_SHARE = 1e-3  # caps the weight of a class that is all but absent
 
 
 class RareClassSampler:
+    """Draws a class, then an image that holds enough of it."""
+
     def __init__(self, counts: np.ndarray, temperature: float, crop: Size) -> None:
         """`counts` is (images, classes + 1), with ignored pixels last."""
         pixels = counts[:, :-1]
@@ -31,3 +34,10 @@ class RareClassSampler:
         """A class and an image, from numpy's global generator."""
         wanted = int(np.random.choice(self.classes, p=self.chances))
         return wanted, int(np.random.choice(self.images[wanted]))
+
+
+def class_weights(counts: np.ndarray, balance: float) -> np.ndarray:
+    """Loss weights that fall with a class's share, and average 1 over the source's pixels."""
+    shares = counts[:, :-1].sum(0) / counts[:, :-1].sum()
+    weights = np.maximum(shares, MIN_SHARE) ** -balance
+    return weights / (weights @ shares)

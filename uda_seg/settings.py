@@ -5,9 +5,9 @@ from typing import Literal
 
 from beit_adapt.checks import Count, Existing, File, ModelName, Output, Positive, Share, Weight, Whole
 from beit_adapt.errors import UserError
-from beit_adapt.models.architectures import ARCHITECTURES, Size
+from beit_adapt.models.architectures import Size
 from beit_adapt.settings import InferenceSettings
-from beit_adapt.training.settings import RunSettings, TrainSettings
+from beit_adapt.training.settings import BackboneRunSettings, TrainSettings
 
 PAPER_CROP = 512
 MIN_CROP = 32
@@ -47,6 +47,8 @@ class AugmentSettings:
     """Share of micro-batches that get blur."""
     source_jitter: Share = 0.0
     """Strength of a jitter of brightness, contrast and saturation on source images. The papers use none."""
+    target_light: Share = 0.0
+    """Share of source images that take on the light and tint of their target image. The papers use 0."""
     zoom: Positive = 1.0
     """Images are scaled by a random factor between 1/zoom and zoom before cropping. The papers use 1."""
 
@@ -55,6 +57,8 @@ class AugmentSettings:
 class TeacherSettings:
     """The teacher and its pseudo-labels."""
 
+    start: Share = 0.0
+    """Share of the steps that train on the source alone, before the teacher starts. The papers use 0."""
     momentum: Share = 0.999
     """Largest momentum of the teacher's average."""
     threshold: Share = 0.968
@@ -80,6 +84,20 @@ class CrossAttentionSettings:
 
 
 @dataclass(kw_only=True)
+class MaskedConsistencySettings:
+    """MIC: the student must give the pseudo-labels from a target image that is mostly hidden."""
+
+    enabled: bool = False
+    """Adds one more pass to each step."""
+    share: Share = 0.7
+    """Chance that a cell is hidden."""
+    cell: Count = 32
+    """Side of a cell, in pixels."""
+    weight: Weight = 1.0
+    """Weight of the loss."""
+
+
+@dataclass(kw_only=True)
 class FeatureDistanceSettings:
     """Keeps features of objects near the starting backbone's."""
 
@@ -90,7 +108,7 @@ class FeatureDistanceSettings:
 
 
 @dataclass(kw_only=True)
-class AdaptationSettings(RunSettings):
+class AdaptationSettings(BackboneRunSettings):
     source: Existing
     """Labelled images: GTA5, SYNTHIA, Cityscapes, ACDC, or images/ beside labels/."""
     target: Existing | None = None
@@ -105,10 +123,6 @@ class AdaptationSettings(RunSettings):
     """cdac is daformer with cross-domain attention."""
     backbone: ModelName = "nvidia/mit-b5"
     """The model to start from."""
-    architecture: str | None = None
-    """The size that the backbone must have, such as mit_b5."""
-    drop_path: Share = 0.1
-    """Drop-path rate of the last block."""
     crop: Count | tuple[Count, Count] = PAPER_CROP
     """One side, or [height, width]."""
     source_size: Count | tuple[Count, Count] | None = None
@@ -117,11 +131,14 @@ class AdaptationSettings(RunSettings):
     """Shorter side of target images, in training and in prediction. Default: as for the source."""
     perturbation: Literal["none", "random", "uniform"] = "none"
     """Table 5's disturbances of the student's attention, for --method daformer."""
+    class_balance: Share = 0.0
+    """Weights each class's pixels by its share of the source to the minus this power. The papers use 0."""
     head: HeadSettings = field(default_factory=HeadSettings)
     rare_classes: RareClassSettings = field(default_factory=RareClassSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     teacher: TeacherSettings = field(default_factory=TeacherSettings)
     cdac: CrossAttentionSettings = field(default_factory=CrossAttentionSettings)
+    mic: MaskedConsistencySettings = field(default_factory=MaskedConsistencySettings)
     feature_distance: FeatureDistanceSettings = field(default_factory=FeatureDistanceSettings)
     train: TrainSettings = field(
         default_factory=lambda: TrainSettings(
@@ -141,12 +158,11 @@ class AdaptationSettings(RunSettings):
         return (self.crop, self.crop) if isinstance(self.crop, int) else self.crop
 
     def check(self) -> None:
+        super().check()
         if self.target is None and self.method != "source_only":
             raise UserError(f"--method {self.method} needs --target, a folder of images to adapt to.")
         if min(self.crop_size) < MIN_CROP:
             raise UserError(f"--crop: each side must be at least {MIN_CROP}, not {self.crop}.")
-        if self.architecture is not None and self.architecture not in ARCHITECTURES:
-            raise UserError(f"--architecture: '{self.architecture}' is not one of {', '.join(ARCHITECTURES)}.")
         if self.perturbation != "none" and self.method != "daformer":
             raise UserError(f"--perturbation {self.perturbation} goes with --method daformer, not {self.method}.")
         if sum(self.teacher.margins) >= PAPER_CROP:

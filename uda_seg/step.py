@@ -17,24 +17,18 @@ from uda_seg.cross_attention import CrossDomainAttention
 from uda_seg.feature_distance import feature_distance
 from uda_seg.health import health_terms
 from uda_seg.masks import IGNORE
-from uda_seg.mixing import class_mix_mask, disturb_colours
+from uda_seg.mixing import class_mix_mask, disturb_colours, hide_cells, relight
 from uda_seg.perturbations import PERTURBATIONS
 from uda_seg.settings import AdaptationSettings
 from uda_seg.teacher import Teacher
 
 
-def pixel_loss(logits: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
-    """Eqs. 2 to 4: cross-entropy at the labels' size, divided by all pixels, ignored ones included."""
-    logits = resize(logits.float().contiguous(), labels.shape[-2:])
-    losses = F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="none")
-    return (losses if weight is None else losses * weight).mean()
-
-
 class AdaptationStep:
-    def __init__(self, student: Segmenter, settings: AdaptationSettings) -> None:
+    def __init__(self, student: Segmenter, settings: AdaptationSettings, class_weights: Tensor | None = None) -> None:
         self.student, self.settings = student, settings
+        self.class_weights = None if class_weights is None else class_weights.to(student.device)
         adapts, crosses = settings.method != "source_only", settings.method == "cdac"
-        self.teacher = Teacher(student, settings.teacher) if adapts else None
+        self.teacher = Teacher(student, settings.teacher, self.class_weights) if adapts else None
         self.t2s, self.s2t = crosses and settings.cdac.t2s, crosses and settings.cdac.s2t
         self.matches_attention = crosses and settings.cdac.attention_weight != 0
 
@@ -43,19 +37,27 @@ class AdaptationStep:
         self.frozen = deepcopy(student.backbone).requires_grad_(False).eval() if anchored else None
         self.anchored_classes = torch.tensor(list(map(student.class_names.index, distance.classes)), device=student.device)
 
-    def passes(self, batch: Batch) -> Iterator[Pass]:
+    def pixel_loss(self, logits: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Eqs. 2 to 4: cross-entropy at the labels' size, divided by all pixels, ignored ones included."""
+        logits = resize(logits.float().contiguous(), labels.shape[-2:])
+        losses = F.cross_entropy(logits, labels, self.class_weights, ignore_index=IGNORE, reduction="none")
+        return (losses if weight is None else losses * weight).mean()
+
+    def passes(self, batch: Batch, adapting: bool = True) -> Iterator[Pass]:
         """`batch` holds `source` and `target` (B, 3, H, W), and `labels` and `real` (B, H, W)."""
         student, settings = self.student, self.settings
         source, labels = as_float(batch["source"]), batch["labels"].long()
         if settings.augment.source_jitter:
             (source,) = jitter([source], settings.augment.source_jitter)
-        if self.teacher is None:
-            loss = pixel_loss(student.decode(student.encode(source).levels), labels)  # Eq. 2
+        if self.teacher is None or not adapting:
+            loss = self.pixel_loss(student.decode(student.encode(source).levels), labels)  # Eq. 2
             yield Pass(loss, {"source": loss})
             return
 
         # Section 3.1: the teacher labels the target, and half of the source's classes are pasted over it.
         target = as_float(batch["target"])
+        if settings.augment.target_light:
+            source = relight(source, target, batch["real"], settings.augment.target_light)
         pseudo = self.teacher(target, batch["real"], source if self.matches_attention else None)
         from_source = class_mix_mask(labels)  # M
         mixed = disturb_colours(torch.where(from_source[:, None], source, target), settings.augment)
@@ -79,7 +81,7 @@ class AdaptationStep:
             "t2s": (labels, None if as_in_paper else mixed_weight),  # Eq. 4
             "s2t": (mixed_labels, mixed_weight if as_in_paper else None),
         }
-        terms = {stream: pixel_loss(logits[stream], *guides[stream]) for stream in streams}
+        terms = {stream: self.pixel_loss(logits[stream], *guides[stream]) for stream in streams}
         pairs = ([terms[name] for name in pair if name in terms] for pair in (("source", "t2s"), ("mixed", "s2t")))
         loss = torch.stack([torch.stack(pair).mean() for pair in pairs]).sum()  # Eq. 5
 
@@ -95,3 +97,8 @@ class AdaptationStep:
             loss = loss + settings.feature_distance.weight * terms["feature_distance"]
 
         yield Pass(loss, terms | health_terms(pseudo, logits["mixed"], from_source))
+
+        if settings.mic.enabled:
+            hidden = hide_cells(disturb_colours(target, settings.augment), student.mean, settings.mic)
+            loss = self.pixel_loss(student.decode(student.encode(hidden).levels), pseudo.labels, pseudo.weight)
+            yield Pass(settings.mic.weight * loss, {"masked": loss})

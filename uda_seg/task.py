@@ -54,7 +54,9 @@ class AdaptationTask(Task):
             mask_values=domains.coding.as_pairs(),
             unseen_classes=domains.unseen_classes,
         ).to(device)
-        self.step = AdaptationStep(self.model, settings)
+        weights = domains.class_weights
+        self.step = AdaptationStep(self.model, settings, None if weights is None else torch.tensor(weights).float())
+        self.first_adapting_step = round(settings.teacher.start * self.steps)
         self.watch = CollapseWatch(names)
 
     def decays(self, name: str, parameter: Tensor) -> bool:
@@ -71,11 +73,11 @@ class AdaptationTask(Task):
         return self.domains.sample(position)
 
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
-        return self.step.passes(batch)
+        return self.step.passes(batch, adapting=step >= self.first_adapting_step)
 
     def after_step(self, step: int) -> None:
-        if self.step.teacher is not None:
-            self.step.teacher.follow(self.model, step + 1)
+        if self.step.teacher is not None and step + 1 >= self.first_adapting_step:
+            self.step.teacher.follow(self.model, step + 1 - self.first_adapting_step)
 
     def review(self, terms: dict[str, Any]) -> None:
         if "pseudo_label_shares" in terms:

@@ -22,9 +22,11 @@ class PseudoLabels(NamedTuple):
 class Teacher(nn.Module):
     """Runs without dropout or drop path, but its BatchNorm uses the statistics of the batch."""
 
-    def __init__(self, student: Segmenter, settings: TeacherSettings) -> None:
+    def __init__(self, student: Segmenter, settings: TeacherSettings, class_weights: Tensor | None = None) -> None:
         super().__init__()
         self.settings = settings
+        # Loss weights add their log to the student's logits. Left in, they make rare classes grow with every round.
+        self.class_bias = 0.0 if class_weights is None else class_weights.log()[:, None, None]
         self.network = deepcopy(student).requires_grad_(False).eval()
         for module in self.network.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -33,6 +35,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def follow(self, student: Segmenter, steps_taken: int) -> None:
+        """With no steps taken since it started, the teacher becomes a copy."""
         momentum = min(1 - 1 / (steps_taken + 1), self.settings.momentum)
         torch._foreach_lerp_(list(self.network.parameters()), list(student.parameters()), 1 - momentum)
 
@@ -42,7 +45,7 @@ class Teacher(nn.Module):
         images = target if source is None else torch.cat([source, target])
         features = self.network.encode(images, keep_projections=source is not None)
         logits = self.network.decode([level[-len(target) :] for level in features.levels])
-        confidence, labels = resize(logits.float(), target.shape[-2:]).softmax(1).max(1)
+        confidence, labels = resize(logits.float() - self.class_bias, target.shape[-2:]).softmax(1).max(1)
 
         confident = (confidence >= self.settings.threshold) & real
         weight = real * (confident.sum() / real.sum())

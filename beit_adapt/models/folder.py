@@ -1,5 +1,6 @@
 """Model folders: `config.json` and `model.safetensors`. They are all that passes between stages."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +27,13 @@ class Weights(NamedTuple):
 
     config: ModelConfig
     tensors: dict[str, Tensor] | None
+
+
+def weights_digest(module: nn.Module) -> str:
+    hashed = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        hashed.update(tensor.cpu().numpy().tobytes())
+    return hashed.hexdigest()
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

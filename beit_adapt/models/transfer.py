@@ -32,6 +32,16 @@ def open_backbone(name: str, architecture: str | None = None) -> Weights:
     return weights
 
 
+def vit_at_size(config: ModelConfig, size: int, flag: str) -> ViTConfig:
+    """The backbone of `config`, with its positions stored for square images of this side."""
+    shape = config.architecture
+    if not isinstance(shape, ViTConfig):
+        raise UserError(f"--backbone: this stage needs a ViT, not {shape.outline}.")
+    if size % shape.patch_size:
+        raise UserError(f"{flag}: {size} is not a multiple of the backbone's patch size, {shape.patch_size}.")
+    return replace(shape, grid=(size // shape.patch_size,) * 2)
+
+
 def with_own_tables(shape: ViTConfig) -> ViTConfig:
     """After pretraining, each block learns its own copy of a shared position table."""
     return replace(shape, relative_positions="per_block") if shape.relative_positions == "shared" else shape
@@ -59,7 +69,7 @@ def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items() if not name.startswith("backbone.")}
 
 
-def transfer(source: Weights, config: ModelConfig, drop_path: float = 0.0, keep_head: bool = True) -> Network:
+def transfer(source: Weights, config: ModelConfig, drop_path: float = 0.0) -> Network:
     """Build `config` from `source`. Its head is kept only if it has the same kind, classes and shapes."""
     network = build_network(config, drop_path)
     if source.tensors is None:
@@ -71,7 +81,7 @@ def transfer(source: Weights, config: ModelConfig, drop_path: float = 0.0, keep_
         _move_positions(tensors, old, new)
 
     same_task = (source.config.kind, source.config.class_names) == (config.kind, config.class_names)
-    keep_head = keep_head and same_task and _shapes(tensors) == _shapes(fresh)
+    keep_head = same_task and _shapes(tensors) == _shapes(fresh)
     kept = {name: tensors[name] for name in fresh if name in tensors and (keep_head or name.startswith("backbone."))}
     for verb, names in (("dropped", tensors), ("new, at their initial values:", fresh)):
         if changed := [name for name in names if name not in kept]:

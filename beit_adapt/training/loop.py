@@ -115,8 +115,8 @@ class Trainer:
     def restore(self, phase: Phase, saved: State) -> Engine:
         if saved.data_identity != self.task.data_identity:
             raise UserError(
-                f"Training images were added, removed or renamed since {self.folder.path} was saved. "
-                "Put the data back as it was, or choose another --out."
+                f"The training data has changed since {self.folder.path} was saved: images were added, removed or "
+                "renamed, or the tokenizer was replaced. Put it back as it was, or choose another --out."
             )
         for name, module in self.task.modules().items():
             load_strictly(module, saved.parts[name], f"The state of step {saved.step}")

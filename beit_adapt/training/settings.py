@@ -6,6 +6,7 @@ from typing import Literal
 
 from beit_adapt.checks import Count, Output, Positive, Precision, Share, Weight, Whole
 from beit_adapt.errors import UserError
+from beit_adapt.models.architectures import ARCHITECTURES
 
 # What may change between the starts of one run, because the weights do not depend on it.
 FREE_SETTINGS = frozenset(
@@ -119,3 +120,15 @@ class RunSettings:
     dry_run: bool = False
     """Check data, weights, disk and memory, time a few steps, and write nothing."""
     train: TrainSettings
+
+
+@dataclass(kw_only=True)
+class BackboneRunSettings(RunSettings):
+    architecture: str | None = None
+    """The size that the backbone must have, such as beit_b or mit_b5."""
+    drop_path: Share = 0.1
+    """Drop-path rate of the last block."""
+
+    def check(self) -> None:
+        if self.architecture is not None and self.architecture not in ARCHITECTURES:
+            raise UserError(f"--architecture: '{self.architecture}' is not one of {', '.join(ARCHITECTURES)}.")

@@ -1,0 +1,14 @@
+# The fine-tuning of `beit-adapt demo`.
+__include__: tiny.yaml
+drop_path: 0.0
+augment:
+  rand_augment: 0
+  mixup: 0.0
+unknown:
+  share: 0.125
+high_resolution:
+  size: 80
+train:
+  steps: 500
+  micro_batch_size: 16
+  lr: 1.0e-3

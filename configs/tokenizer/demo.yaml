@@ -1,0 +1,7 @@
+# The tokenizer of `beit-adapt demo`.
+__include__: tiny.yaml
+min_crop_scale: 0.15
+train:
+  steps: 200
+  batch_size: 16
+  micro_batch_size: 16

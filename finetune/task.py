@@ -1,0 +1,114 @@
+"""`beit-adapt finetune`: classification at a low and then a high resolution, in one run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.data import Mixup, create_transform
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor
+
+from beit_adapt.data.loader import Batch
+from beit_adapt.data.order import SampleOrder
+from beit_adapt.data.shards import open_images
+from beit_adapt.errors import UserError
+from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
+from beit_adapt.models.folder import Weights
+from beit_adapt.models.networks import as_float
+from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size, with_own_tables
+from beit_adapt.training.loop import train
+from beit_adapt.training.task import Pass, Phase, Results, Task
+from finetune.settings import FinetuneSettings
+from finetune.unknown_class import make_meshes
+from finetune.validation import validate
+
+
+class FinetuneTask(Task):
+    def __init__(self, settings: FinetuneSettings, device: torch.device) -> None:
+        super().__init__(settings.train, device)
+        self.settings, augment = settings, settings.augment
+        self.images = open_images(settings.data)
+        self.images.require_labels()
+        self.known = len(self.images.class_names)
+        if self.known < 2:
+            raise UserError(f"--data: {settings.data} has only the class '{self.images.class_names[0]}'.")
+        self.samples, self.data_identity = len(self.images), self.images.identity
+        self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
+        self.val = None if settings.val is None else open_images(settings.val, "validation")
+        if self.val is not None:
+            self.val.label_map(self.images.class_names)
+
+        start, high = open_backbone(settings.backbone, settings.architecture), settings.high_resolution
+        if high.size is not None:
+            vit_at_size(start.config, high.size, "--high_resolution.size")
+        self.model = transfer(start, self._config(start.config, settings.size, settings.crop_ratio), settings.drop_path)
+
+        self.erase = RandomErasing(augment.erasing, mode="pixel", device=device)
+        mixes = augment.mixup or augment.cutmix
+        self.mixup = Mixup(augment.mixup, augment.cutmix, label_smoothing=0, num_classes=self.known) if mixes else None
+
+    def _config(self, start: ModelConfig, size: int, crop_ratio: float) -> ModelConfig:
+        settings = self.settings
+        shape = with_own_tables(vit_at_size(start, size, "--size"))
+        return replace(
+            start,
+            architecture=replace(shape, mask_token=False, final_norm=settings.pooling == "token"),
+            image_size=(size, size),
+            head=ClassHeadConfig(settings.pooling, settings.unknown.share > 0, crop_ratio),
+            class_names=self.images.class_names,
+        )
+
+    def phases(self) -> list[Phase]:
+        high = self.settings.high_resolution
+        if high.size is None or high.share == 0:
+            return super().phases()
+        switch = self.steps - max(1, round(high.share * self.steps))
+        changed = replace(self.train, lr=high.lr, layer_decay=high.layer_decay, weight_decay=high.weight_decay)
+        phases = [Phase(0, switch, self.train), Phase(switch, self.steps, changed)]
+        return [phase for phase in phases if phase.start < phase.stop]
+
+    def begin(self, phase: Phase) -> None:
+        high, augment = self.settings.high_resolution, self.settings.augment
+        if high.size is not None and phase.train is not self.train:
+            low = Weights(self.model.config, self.model.cpu().state_dict())
+            self.model = transfer(low, self._config(low.config, high.size, high.crop_ratio), self.settings.drop_path)
+        self.transform = create_transform(
+            self.model.config.image_size,
+            is_training=True,
+            scale=(augment.min_crop_scale, 1.0),
+            color_jitter=None,
+            auto_augment=f"rand-m{augment.rand_augment}-mstd0.5-inc1" if augment.rand_augment else None,
+            interpolation="bicubic",
+            mean=self.model.config.mean,
+            normalize=False,
+        )
+
+    def sample(self, position: int) -> dict[str, Any]:
+        index = self.order[position]
+        return {"image": self.transform(self.images.image(index)), "label": self.images.label(index)}
+
+    def _mixed(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalised inputs, and their targets over the known classes."""
+        inputs = self.erase(self.model.normalize(images))
+        inputs, targets = self.mixup(inputs, labels) if self.mixup else (inputs, F.one_hot(labels, self.known))
+        smoothing = self.settings.augment.smoothing
+        return inputs, targets * (1 - smoothing) + smoothing / self.known
+
+    def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
+        images, unknown = as_float(batch["image"]), self.settings.unknown
+        inputs, targets = self._mixed(images, batch["label"])
+        if unknown.share:
+            # Meshes join after Mixup and smoothing, so a blend of two known images is never partly unknown.
+            meshes = make_meshes(images, max(1, round(unknown.share * len(images))), unknown)
+            inputs = torch.cat([inputs, self.model.normalize(meshes)])
+            targets = torch.block_diag(targets, targets.new_ones(len(meshes), 1))
+        yield Pass(F.cross_entropy(self.model.head(self.model.embed(inputs)).float(), targets), {})
+
+    def evaluate(self) -> Results:
+        return {} if self.val is None else validate(self.model, self.val, self.settings)
+
+
+def run(settings: FinetuneSettings) -> None:
+    train(settings, FinetuneTask)

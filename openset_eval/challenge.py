@@ -1,0 +1,110 @@
+"""`beit-adapt visda`: from a model or from submission files to the leaderboard's figures."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from beit_adapt import ranks
+from beit_adapt.console import say
+from beit_adapt.data.class_sets import imagenet_wnids
+from beit_adapt.errors import UserError, some
+from beit_adapt.files import write_results
+from beit_adapt.hardware import inferring, pick_device
+from beit_adapt.models.loading import load_kind
+from beit_adapt.models.networks import Classifier
+from openset_eval.adaptation import adapt
+from openset_eval.predictions import predict
+from openset_eval.scores import FeatureScores
+from openset_eval.source_statistics import source_statistics
+from openset_eval.folders import read_folder
+from openset_eval.lists import Targets, read_list
+from openset_eval.metrics import score_submission, separation
+from openset_eval.settings import VisdaSettings
+from openset_eval.submissions import FILE_NAMES, Submission, read_submission, write_submission
+from openset_eval.tables import show_results
+
+IMAGENET_CLASSES = 1000
+
+
+def _report(targets: Targets, submissions: dict[str, Submission], settings: VisdaSettings, results: dict[str, Any]) -> None:
+    """The top-level figures are the adapted model's, if there is one."""
+    headline = {"acc": None, "auroc": None}
+    if targets.labels is None:
+        say("The images have no labels, so there is nothing to score.")
+    else:
+        for name, submission in submissions.items():
+            results[name] = score_submission(targets, submission, results["known_classes"])
+            headline = {figure: results[name][figure] for figure in headline}
+        show_results(results)
+    write_results(settings.out, headline | results)
+
+
+def _score_files(path: Path, settings: VisdaSettings) -> None:
+    if path.is_dir():
+        files = {name: path / file for name, file in FILE_NAMES.items() if (path / file).exists()}
+    else:
+        files = {"adapted" if path.name == FILE_NAMES["adapted"] else "source_only": path}
+    if not files:
+        raise UserError(f"--submission: {path} holds neither {' nor '.join(FILE_NAMES.values())}.")
+    known = settings.known_classes or IMAGENET_CLASSES
+    if not settings.list.is_dir():
+        targets = read_list(settings.list, settings.root)
+    elif known == IMAGENET_CLASSES:
+        targets = read_folder(settings.list, imagenet_wnids(), settings.all_unknown)
+    else:
+        raise UserError("--list: only a model knows which class a folder's name stands for. Give a list file.")
+    if targets.labels is None:
+        raise UserError(f"--list: {settings.list} has no labels to score the submission against.")
+    submissions = {name: read_submission(file, targets, known) for name, file in files.items()}
+    _report(targets, submissions, settings, {"known_classes": known})
+
+
+def _require_files(targets: Targets) -> None:
+    if missing := [file for file in map(targets.file, range(len(targets.paths))) if not file.exists()]:
+        raise UserError(f"{len(missing)} of the list's images are missing: {some(missing, 3)}. Is --root right?")
+
+
+def _score_model(name: str, settings: VisdaSettings) -> None:
+    listed = None if settings.list.is_dir() else read_list(settings.list, settings.root)
+    if listed is not None:
+        _require_files(listed)
+    ranks.join(pick_device())
+    model = load_kind(name, Classifier)
+    known = len(model.class_names)
+    if settings.known_classes not in (None, known):
+        raise UserError(f"--known_classes is {settings.known_classes}, but the model has {known} classes.")
+    score = settings.score or ("mahalanobis" if settings.source else "max_softmax")
+    if score == "unknown_class" and not model.head_config.unknown_class:
+        raise UserError(f"--score unknown_class: {name} was not trained with the unknown class.")
+    targets = listed or read_folder(settings.list, model.class_names, settings.all_unknown)
+    images = replace(targets, labels=None)  # all that prediction and adaptation get to see
+
+    results: dict[str, Any] = {"known_classes": known, "score": score}
+    with inferring(model, settings.precision):
+        feature_scores = None
+        if settings.source is not None:
+            statistics = source_statistics(model, settings.source, settings)
+            feature_scores = FeatureScores(statistics, model.head.weight[:known], model.head.bias[:known])
+        before = predict(model, images, settings, feature_scores)
+    submissions = {"source_only": Submission(before.classes, before.scores[score])}
+    if settings.adapt:
+        classes, results["adaptation"] = adapt(model, images, before, before.scores[score], settings)
+        submissions["adapted"] = Submission(classes, before.scores[score])  # the frozen model keeps the unknown score
+
+    def finish() -> None:
+        (settings.out / FILE_NAMES["adapted"]).unlink(missing_ok=True)  # it would pass as this model's
+        for entry, submission in submissions.items():
+            write_submission(settings.out / FILE_NAMES[entry], targets, submission)
+            say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
+        if targets.labels is not None:
+            results["scores"] = {key: separation(targets.labels >= known, values) for key, values in before.scores.items()}
+        _report(targets, submissions, settings, results)
+
+    ranks.from_first(finish)
+
+
+def run(settings: VisdaSettings) -> None:
+    if settings.model is not None:
+        _score_model(settings.model, settings)
+    elif settings.submission is not None:
+        _score_files(settings.submission, settings)

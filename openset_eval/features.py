@@ -1,0 +1,53 @@
+"""One forward pass over a set of images."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from beit_adapt.data.images import centre_crop, read_image
+from beit_adapt.data.loader import evaluation_batches
+from beit_adapt.errors import UserError
+from beit_adapt.hardware import pick_workers
+from beit_adapt.models.networks import Classifier
+from openset_eval.lists import Targets
+from openset_eval.settings import VisdaSettings
+
+BORDER = 2
+RED = (255, 0, 0)
+
+
+def target_image(targets: Targets, index: int) -> Image.Image:
+    """Without ObjectNet's red border, which a crop ratio of 1 would keep."""
+    image = read_image(targets.file(index))
+    if min(image.size) > 2 * BORDER and image.getpixel((0, 0)) == RED:
+        is_red = (np.asarray(image) == RED).all(2)
+        is_red[BORDER:-BORDER, BORDER:-BORDER] = True
+        if is_red.all():
+            return image.crop((BORDER, BORDER, image.width - BORDER, image.height - BORDER))
+    return image
+
+
+def logits_of(model: Classifier, features: Tensor) -> Tensor:
+    """In fp32: rounded logits would tie, and ties cost AUROC."""
+    with torch.autocast(features.device.type, enabled=False):
+        return F.linear(features.float(), model.head.weight, model.head.bias)
+
+
+def feature_batches(
+    model: Classifier, image: Callable[[int], Image.Image], count: int, settings: VisdaSettings, title: str
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """This rank's share, as image indices and their (batch, width) features."""
+
+    def sample(index: int) -> dict[str, object]:
+        return {"image": centre_crop(image(index), model.config.image_size, model.head_config.crop_ratio), "index": index}
+
+    workers = pick_workers(settings.workers, model.device)
+    for batch in evaluation_batches(sample, count, settings.batch_size, workers, model.device, title):
+        features = model.embed(model.normalize(batch["image"])).float()
+        if not features.isfinite().all():
+            raise UserError("The model's features are not finite. Check its weights, or try --precision fp32.")
+        yield batch["index"].cpu().numpy(), features

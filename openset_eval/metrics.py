@@ -1,0 +1,71 @@
+"""The leaderboard's figures, in percent. A figure that the labels leave undefined is None, never a number."""
+
+import os
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from openset_eval.lists import Targets, plain_path
+from openset_eval.submissions import Submission
+
+RESAMPLES = 1000
+SCORE_BINS = 4096
+MAX_SUBSETS = 32
+
+
+def separation(unknown: np.ndarray, scores: np.ndarray) -> dict[str, float | None]:
+    """Unknown is the positive class: `fpr95` is the share of known images flagged when 95% of unknown ones are."""
+    if unknown.all() or not unknown.any():
+        return {"auroc": None, "fpr95": None}
+    false_rate, true_rate, _ = roc_curve(unknown, scores, drop_intermediate=False)
+    fpr95 = false_rate[np.searchsorted(true_rate, 0.95)]
+    return {"auroc": 100 * float(roc_auc_score(unknown, scores)), "fpr95": 100 * float(fpr95)}
+
+
+def _figures(unknown: np.ndarray, correct: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    """ACC counts known images only, with no rejection."""
+    accuracy = None if unknown.all() else 100 * float(correct[~unknown].mean())
+    return {"images": len(unknown), "unknown": int(unknown.sum()), "acc": accuracy, **separation(unknown, scores)}
+
+
+def _middle_95(resampled: np.ndarray) -> list[float]:
+    return (100 * np.percentile(resampled, [2.5, 97.5])).tolist()
+
+
+def _resampled_auroc(unknown: np.ndarray, scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Resampling images is drawing new counts for each score, so the cost does not grow with the images."""
+    edges = np.unique(np.sort(scores)[:: -(-len(scores) // SCORE_BINS)])
+    bins = edges.searchsorted(scores, side="right") - 1
+    counts = (np.bincount(bins[side], minlength=len(edges)) for side in (~unknown, unknown))
+    known, strange = (rng.multinomial(count.sum(), count / count.sum(), RESAMPLES) / count.sum() for count in counts)
+    return (strange * (known.cumsum(1) - known / 2)).sum(1)
+
+
+def subsets(targets: Targets) -> dict[str, np.ndarray]:
+    """The first folders in which the paths differ, where those hold further folders and so are not classes."""
+    paths = [plain_path(path) for path in targets.paths]
+    shared = os.path.commonprefix(paths).rfind("/") + 1
+    numbers: dict[str, int] = {}
+    members = np.array([numbers.setdefault(path[shared:].partition("/")[0], len(numbers)) for path in paths])
+    if len(numbers) > MAX_SUBSETS or not any(path.count("/", shared) > 1 for path in paths):
+        return {}
+    return {name: members == number for name, number in sorted(numbers.items())}
+
+
+def score_submission(targets: Targets, submission: Submission, known_classes: int) -> dict[str, Any]:
+    assert targets.labels is not None
+    unknown, correct = targets.labels >= known_classes, submission.classes == targets.labels
+    for label, others in targets.also_right.items():
+        correct |= (targets.labels == label) & np.isin(submission.classes, others)
+
+    figures, rng = _figures(unknown, correct, submission.scores), np.random.default_rng(0)
+    if figures["acc"] is not None:
+        known = int((~unknown).sum())
+        figures["acc_interval"] = _middle_95(rng.binomial(known, figures["acc"] / 100, RESAMPLES) / known)
+    if figures["auroc"] is not None:
+        figures["auroc_interval"] = _middle_95(_resampled_auroc(unknown, submission.scores, rng))
+    figures["subsets"] = {
+        name: _figures(unknown[rows], correct[rows], submission.scores[rows]) for name, rows in subsets(targets).items()
+    }
+    return figures

@@ -1,0 +1,38 @@
+"""A model's class, confidence and unknown scores for every target image."""
+
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from beit_adapt import ranks
+from beit_adapt.models.networks import Classifier
+from openset_eval.features import feature_batches, logits_of, target_image
+from openset_eval.lists import Targets
+from openset_eval.scores import FeatureScores, logit_scores
+from openset_eval.settings import VisdaSettings
+
+
+class Predictions(NamedTuple):
+    classes: np.ndarray
+    """Always a known class."""
+    scores: dict[str, np.ndarray]
+
+
+def predict(
+    model: Classifier, targets: Targets, settings: VisdaSettings, feature_scores: FeatureScores | None = None
+) -> Predictions:
+    known, count = len(model.class_names), len(targets.paths)
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    for indices, features in feature_batches(model, partial(target_image, targets), count, settings, "Scoring"):
+        logits = logits_of(model, features)
+        values = logit_scores(logits, known) | (feature_scores(features) if feature_scores else {})
+        parts["index"].append(indices)
+        for name, value in (values | {"class": logits[:, :known].argmax(1)}).items():
+            parts[name].append(value.cpu().numpy())
+
+    shares = ranks.gathered({name: np.concatenate(batches) for name, batches in parts.items()})
+    columns = {name: np.concatenate([share[name] for share in shares if share]) for name in shares[0]}
+    order = columns.pop("index").argsort()
+    return Predictions(columns.pop("class")[order], {name: column[order] for name, column in columns.items()})

@@ -1,0 +1,69 @@
+"""Settings of open-set evaluation."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Output, Positive, Precision, Share, Weight, Whole
+from beit_adapt.errors import UserError
+
+LogitScore = Literal["unknown_class", "max_softmax", "max_logit", "energy", "entropy"]
+FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
+
+
+@dataclass(kw_only=True)
+class AdaptSettings:
+    """Label-free adaptation to the target images."""
+
+    epochs: Count = 3
+    """Passes over the images that count as known."""
+    max_steps: Count = 1000
+    """Upper limit on the steps, for large targets."""
+    batch_size: Count = 16
+    """Images in a step."""
+    lr: Positive = 1e-3
+    """Learning rate of the LayerNorm parameters."""
+    known_share: Share = 0.6
+    """The share of the target, by unknown score, that counts as known."""
+    anchor: Weight = 0.01
+    """How far each step pulls the parameters back to the source's."""
+    seed: Whole = 0
+    """Fixes the order and the augmentation."""
+
+
+@dataclass(kw_only=True)
+class VisdaSettings:
+    list: Existing
+    """A list of `path label` lines (the labels are optional), or a data set's folder."""
+    out: Output
+    """Folder for results.json and the submission files."""
+    model: ModelName | None = None
+    """A classifier to run on the images."""
+    submission: Existing | None = None
+    """A submission file to score in place of a model, or a folder that holds both files."""
+    root: Existing | None = None
+    """Where the list's paths start. Default: the list's folder."""
+    known_classes: Count | None = None
+    """Labels from this number on are unknown. Default: the model's classes, or 1000 for a submission."""
+    all_unknown: bool | None = None
+    """Every image in the folder is unknown. Default: true for a folder named imagenet-o."""
+    source: DataAddress | None = None
+    """The model's training data, or its saved source_statistics.npz. The feature scores need it."""
+    score: LogitScore | FeatureScore | None = None
+    """The submitted score. Default: mahalanobis with --source, and max_softmax without."""
+    adapt: bool = False
+    """Also adapt to the target images, and write adapt_pred.txt."""
+    adaptation: AdaptSettings = field(default_factory=AdaptSettings)
+    batch_size: Count = 32
+    """Images in a forward pass."""
+    precision: Precision = "auto"
+    """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
+    workers: Whole | None = None
+    """Loader processes. Default: the spare cores, up to 8."""
+
+    def check(self) -> None:
+        if (self.model is None) == (self.submission is None):
+            raise UserError("Give either --model or --submission.")
+        if self.submission is not None and (self.adapt or self.source or self.score):
+            raise UserError("--adapt, --source and --score need --model; a --submission is scored as it is.")
+        if self.source is None and self.score in get_args(FeatureScore):
+            raise UserError(f"--score {self.score} needs --source, the images that the model was trained on.")

@@ -1,0 +1,36 @@
+"""Open-set results on the terminal."""
+
+from typing import Any
+
+from beit_adapt.console import percent, say, show_table
+
+TITLES = {"adapted": "adapted", "source_only": "source only"}
+
+
+def _with_interval(figures: dict[str, Any], name: str) -> str:
+    interval = figures.get(f"{name}_interval")
+    return percent(figures[name]) + (f" [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else "")
+
+
+def show_results(results: dict[str, Any]) -> None:
+    entries = {title: results[name] for name, title in TITLES.items() if name in results}
+    first = next(iter(entries.values()))
+    header = [f"{figure}\n{title}" for title in entries for figure in ("ACC", "AUROC")]
+
+    def row(name: str, figures: list[dict[str, Any]]) -> list[str]:
+        cells = [_with_interval(entry, figure) for entry in figures for figure in ("acc", "auroc")]
+        return [name, *cells, percent(figures[0]["fpr95"])]
+
+    rows = [row("all", list(entries.values()))]
+    rows += [row(name, [entry["subsets"][name] for entry in entries.values()]) for name in first["subsets"]]
+    title = f"{first['images']:,} images, {first['unknown']:,} of them outside the {results['known_classes']:,} known classes"
+    show_table(title, ["subset", *header, "FPR at\n95% TPR"], rows)
+    say("Brackets hold 95% bootstrap intervals.")
+    if first["auroc"] is None:
+        say("AUROC is undefined, because it needs both known and unknown images.")
+    elif "scores" in results:
+        scores = [
+            [name + " (submitted)" * (name == results["score"]), percent(figures["auroc"]), percent(figures["fpr95"])]
+            for name, figures in results["scores"].items()
+        ]
+        show_table("\nUnknown scores of the source model", ["score", "AUROC", "FPR at 95% TPR"], scores)

@@ -1,0 +1,52 @@
+"""BEiT's blockwise masking, with an exact count so that every batch has the same shape."""
+
+import math
+import random
+
+import torch
+from torch import Tensor
+
+from beit_adapt.errors import UserError
+from pretrain.settings import MaskSettings
+
+LOG_ASPECT = math.log(0.3)
+TRIES_PER_SIZE = 10
+
+
+class BlockMasker:
+    """Draws from Python's global generator."""
+
+    def __init__(self, side: int, settings: MaskSettings) -> None:
+        self.side, self.min_block = side, settings.min_block
+        self.count = round(settings.share * side**2)
+        if not 0 < self.count < side**2:
+            raise UserError(
+                f"--mask.share {settings.share} masks {self.count} of {side**2} patches, but some must be masked and "
+                "some must stay."
+            )
+
+    def _rectangle(self, smallest: int, largest: int) -> set[int]:
+        area, aspect = random.uniform(smallest, largest), math.exp(random.uniform(LOG_ASPECT, -LOG_ASPECT))
+        height, width = (min(self.side, max(1, round(math.sqrt(area * ratio)))) for ratio in (aspect, 1 / aspect))
+        top, left = random.randint(0, self.side - height), random.randint(0, self.side - width)
+        return {row * self.side + column for row in range(top, top + height) for column in range(left, left + width)}
+
+    def rectangles(self) -> list[set[int]]:
+        """They may overlap, and together cover exactly `count` patches."""
+        chosen: list[set[int]] = []
+        masked: set[int] = set()
+        misses = 0
+        while remaining := self.count - len(masked):
+            # Where no rectangle of the minimum size fits the rest of the budget, the minimum gives way.
+            smallest = max(1, min(self.min_block, remaining) - misses // TRIES_PER_SIZE)
+            rectangle = self._rectangle(smallest, remaining)
+            misses += 1
+            if len(rectangle) >= smallest and 0 < len(rectangle - masked) <= remaining:
+                chosen.append(rectangle)
+                masked |= rectangle
+                misses = 0
+        return chosen
+
+    def __call__(self) -> Tensor:
+        """The sorted indices of the masked patches."""
+        return torch.tensor(sorted(set().union(*self.rectangles())))

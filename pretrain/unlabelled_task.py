@@ -1,0 +1,56 @@
+"""What the tokenizer's training and pretraining share: random views of unlabelled images."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+
+from beit_adapt.data.loader import Batch, evaluation_batches, to_device
+from beit_adapt.data.order import SampleOrder, Stream, seed_all
+from beit_adapt.data.shards import open_images
+from beit_adapt.errors import DamagedImage
+from beit_adapt.hardware import pick_workers
+from beit_adapt.training.task import Task
+from pretrain.settings import PretrainSettings, TokenizerSettings
+
+MAX_TRAINING_IMAGES_SCORED = 2048
+PICTURED_IMAGES = 6
+
+
+class UnlabelledTask(Task):
+    def __init__(self, settings: TokenizerSettings | PretrainSettings, device: torch.device) -> None:
+        super().__init__(settings.train, device)
+        self.images = open_images(settings.data)
+        self.val = None if settings.val is None else open_images(settings.val, "validation")
+        self.samples, self.data_identity = len(self.images), self.images.identity
+        self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
+        self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)
+        self.split = "training images" if self.val is None else self.val.address
+
+    @abstractmethod
+    def views(self, image: Image.Image) -> dict[str, Any]: ...
+
+    def sample(self, position: int) -> dict[str, Any]:
+        return self.views(self.images.image(self.order[position]))
+
+    def _fixed_sample(self, index: int) -> dict[str, Any]:
+        """The same view of the same image at every evaluation."""
+        seed_all(0, Stream.EVALUATION, index)
+        if self.val is not None:
+            return self.views(self.val.image(index))
+        for offset in range(self.samples - 1):
+            with suppress(DamagedImage):  # training has reported it
+                return self.sample((index + offset) % self.samples)
+        return self.sample((index - 1) % self.samples)
+
+    def fixed_batches(self) -> Iterator[Batch]:
+        workers, size = pick_workers(self.train.workers, self.device), self.train.micro_batch_size
+        return evaluation_batches(self._fixed_sample, self.scored, size, workers, self.device, "Evaluating")
+
+    def pictured_batch(self) -> Batch:
+        indices = range(0, self.scored, max(1, self.scored // PICTURED_IMAGES))[:PICTURED_IMAGES]
+        return to_device(default_collate([self._fixed_sample(index) for index in indices]), self.device)

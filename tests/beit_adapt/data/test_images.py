@@ -1,0 +1,104 @@
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from beit_adapt.data.class_sets import imagenet_wnids
+from beit_adapt.data.colour import jitter
+from beit_adapt.data.images import centre_crop, read_image, upright_size
+from beit_adapt.data.shards import open_images
+from beit_adapt.errors import DamagedImage, UserError
+from tests.support import noise, save
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        ("grey.png", Image.new("L", (8, 6), 100)),
+        ("alpha.png", Image.new("RGBA", (8, 6), (100, 100, 100, 255))),
+        ("cmyk.jpg", Image.new("RGB", (8, 6), (100, 100, 100)).convert("CMYK")),
+        ("deep.png", Image.fromarray(np.full((6, 8), 100 * 257, np.uint16))),
+        ("palette.png", Image.new("RGB", (8, 6), (100, 100, 100)).quantize()),
+    ],
+)
+def test_every_mode_gives_the_same_rgb(name, image, tmp_path):
+    assert np.array_equal(read_image(save(image, tmp_path / name)), np.full((6, 8, 3), 100))
+
+
+def test_a_png_named_jpeg_and_broken_exif_are_read(tmp_path):
+    assert read_image(save(noise(6, 8), tmp_path / "a.JPEG", format="PNG")).size == (8, 6)
+    assert read_image(save(noise(6, 8), tmp_path / "b.jpg", exif=b"Exif\0\0MM\0*\xff\xff\xff")).size == (8, 6)
+
+
+@pytest.mark.parametrize("name", ["turned.png", "turned.jpg"])
+def test_exif_rotation(name, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored = np.zeros((16, 32, 3), np.uint8)
+    stored[:, :16] = 255
+    path = save(stored, tmp_path / name, exif=exif)
+    assert upright_size(path) == (32, 16)
+    assert np.abs(np.asarray(read_image(path), int) - np.rot90(stored, -1)).max() < 8
+
+
+@pytest.mark.parametrize("side", [12_500, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side, tmp_path):
+    content = bytearray(save(noise(4, 4), tmp_path / "huge.png").read_bytes())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    with pytest.raises(DamagedImage, match="over the limit of 150,000,000 pixels"):
+        read_image(bytes(content), "huge.png")
+
+
+def test_a_cut_image_is_named(tmp_path):
+    path = save(noise(64, 64), tmp_path / "cut.jpg")
+    path.write_bytes(path.read_bytes()[:1500])
+    with pytest.raises(DamagedImage, match=r"cut\.jpg cannot be read"):
+        read_image(path)
+
+
+def test_clutter_is_never_a_class_or_a_sample(tmp_path):
+    cafe = unicodedata.normalize("NFD", "café")
+    for name in [f"{cafe}/a b.JPG", "dog/é.png", "dog/._x.jpg", ".ipynb_checkpoints/x.png", "__MACOSX/dog/x.png"]:
+        save(noise(4, 4), tmp_path / name, format="PNG")
+    for name in [".DS_Store", "dog/Thumbs.db"]:
+        (tmp_path / name).write_text("clutter")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "dog/loop").symlink_to(tmp_path)
+    images = open_images(str(tmp_path))
+    assert (images.class_names, len(images), images.image(0).size) == (("café", "dog"), 2, (4, 4))
+
+
+def test_a_subset_of_imagenet_is_not_renumbered(tmp_path):
+    for wnid in ("n01443537", "n15075141"):
+        save(noise(4, 4), tmp_path / wnid / "x.JPEG")
+    images = open_images(str(tmp_path))
+    assert images.label_map(imagenet_wnids()) == images.label_map([f"name {index}" for index in range(1000)]) == [1, 999]
+    with pytest.raises(UserError, match="classes that the model lacks"):
+        images.label_map(["cat", "dog"])
+
+
+def test_train_and_val_folders_are_splits(tmp_path):
+    for name in ("train/a/1.png", "train/b/1.png", "val/b/1.png"):
+        save(noise(4, 4), tmp_path / name)
+    assert [open_images(str(tmp_path), split).class_names for split in ("train", "validation")] == [("a", "b"), ("b",)]
+
+
+@pytest.mark.parametrize("size", [(375, 500), (333, 120), (224, 224)])
+def test_centre_crop_is_torchvisions(size):
+    image = Image.fromarray(noise(*size))
+    resized = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image)
+    expected = transforms.PILToTensor()(transforms.CenterCrop(224)(resized))
+    assert (centre_crop(image, (224, 224), 0.875).int() - expected).abs().max() <= 2
+
+
+def test_jitter_changes_both_views_alike_and_each_image_differently():
+    images = torch.rand(1, 3, 8, 8).repeat(3, 1, 1, 1)
+    large, small = jitter([images, images[:, :, :4]], 0.4, hue=0.2)
+    torch.testing.assert_close(large[:, :, :4], small)
+    assert not torch.allclose(large[0], large[1], atol=0.01)

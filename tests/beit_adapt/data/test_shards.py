@@ -1,0 +1,170 @@
+import functools
+import http.server
+import io
+import json
+import pickle
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from beit_adapt.data import order as order_module
+from beit_adapt.data import tar_index
+from beit_adapt.data.order import SampleOrder
+from beit_adapt.data.shards import open_images
+from beit_adapt.errors import UserError
+from tests.support import Payload, cli, refusal
+
+
+def png(shade):
+    encoded = io.BytesIO()
+    Image.new("L", (8, 8), shade).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def labelled(numbers):
+    return {f"{n}.{ending}": content for n in numbers for ending, content in (("png", png(n)), ("cls", b"%d" % (n % 2)))}
+
+
+def contents(images):
+    return [(images.image(index).tobytes(), images.label(index)) for index in range(len(images))]
+
+
+@pytest.fixture(scope="module")
+def shards(world, tmp_path_factory):
+    out = tmp_path_factory.mktemp("shards")
+    cli("shard", world / "objects/day", "--samples_per_shard 20 --out", out)
+    return out
+
+
+def test_shards_hold_the_folder_shuffled(shards, world):
+    packed, folder = open_images(str(shards)), open_images(str(world / "objects/day"))
+    assert (packed.shard_lengths, packed.class_names) == ([20, 20, 8], folder.class_names)
+    assert sorted(contents(packed)) == sorted(contents(folder))
+    assert len({packed.label(index) for index in range(10)}) > 2
+    assert "not empty" in refusal("shard", world / "objects/day", "--out", shards)
+
+
+def test_webdataset_reads_them(shards):
+    samples = webdataset.WebDataset([str(path) for path in sorted(shards.glob("*.tar"))], shardshuffle=False)
+    theirs = [(Image.open(io.BytesIO(sample["png"])).tobytes(), int(sample["cls"])) for sample in samples]
+    assert theirs == contents(open_images(str(shards)))
+
+
+def test_timms_layout(tmp_path):
+    splits = {}
+    for split, name, numbers in [("train", "train-0000", [1, 2, 3]), ("validation", "validation-00", [4])]:
+        members = {key.replace(".png", ".jpg"): value for key, value in labelled(numbers).items()}
+        write_tar(tmp_path / f"imagenet1k-{name}.tar", members | {f"{numbers[0]}.json": b"{}"})
+        splits[split] = {"num_samples": len(numbers), "filenames": [f"imagenet1k-{name}.tar"], "shard_lengths": [len(numbers)]}
+    (tmp_path / "_info.json").write_text(json.dumps({"name": "imagenet1k", "splits": splits}))
+    for _ in ("with the list", "without it"):
+        train, val = open_images(str(tmp_path)), open_images(str(tmp_path), "validation")
+        assert (len(train), len(val), train.class_names[1], len(train.class_names)) == (3, 1, "n01443537", 1000)
+        (tmp_path / "_info.json").unlink(missing_ok=True)
+
+
+@given(
+    st.dictionaries(st.text("abé _/-", min_size=1, max_size=130).map(lambda key: f"x{key}x"), st.integers(0, 255), min_size=1),
+    st.sampled_from(["png", "JPEG", "rgb.jpg"]),
+    st.booleans(),
+)
+def test_index_finds_every_sample(tmp_path_factory, shades, ending, class_first):
+    members = {}
+    for key, shade in shades.items():
+        pair = [(f"{key}.{ending}", png(shade)), (f"{key}.cls", b"%d\n" % shade)]
+        members |= dict(pair[::-1] if class_first else pair)
+    images = open_images(str(write_tar(tmp_path_factory.mktemp("tar") / "a.tar", members)))
+    assert contents(images) == [(bytes([shade]) * 192, shade) for shade in shades.values()]
+
+
+@pytest.mark.parametrize("kept", [0, 2048, 2048 + 100, 2048 + 540, 4096])
+def test_a_cut_tar_is_named_even_at_a_member_boundary(kept, tmp_path):
+    path = write_tar(tmp_path / "cut.tar", labelled(range(3)))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(UserError, match=r"cut\.tar is cut short"):
+        open_images(str(tmp_path))
+
+
+def test_shards_are_checked_against_their_list(world, tmp_path):
+    cli("shard", world / "objects/day", "--samples_per_shard 30 --out", tmp_path)
+    write_tar(tmp_path / "shard-000001.tar", labelled([1]))
+    with pytest.raises(UserError, match=r"shard-000001\.tar has \d+ bytes"):
+        open_images(str(tmp_path))
+    (tmp_path / "shard-000001.tar").unlink()
+    with pytest.raises(UserError, match="lacks 1 of the shards"):
+        open_images(str(tmp_path))
+
+
+def test_a_missing_class_stops_only_training_that_needs_it(tmp_path):
+    write_tar(tmp_path / "a.tar", labelled(range(3)) | {"9.png": png(9)})
+    assert len(open_images(str(tmp_path))) == 4
+    assert "Sample 3 of a.tar has no .cls" in refusal("finetune --config tiny --data", tmp_path, "--out", tmp_path / "run")
+
+
+def test_pickle_members_are_never_opened(tmp_path):
+    payload = pickle.dumps(Payload(tmp_path / "ran"))
+    write_tar(tmp_path / "a.tar", labelled([1]) | {"1.pyd": payload, "1.pth": payload, "1.pickle": payload})
+    assert contents(open_images(str(tmp_path))) == [(b"\1" * 192, 1)]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_too_many_members_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tar_index, "MAX_MEMBERS", 5)
+    with pytest.raises(UserError, match="over the limit of 5 members"):
+        open_images(str(write_tar(tmp_path / "a.tar", labelled(range(3)))))
+
+
+def test_shards_stream_from_a_url_within_the_cache_limit(shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("BEIT_ADAPT_CACHE", str(tmp_path))
+    monkeypatch.setenv("BEIT_ADAPT_SHARD_CACHE_GB", "0")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=shards)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        remote = open_images(url)
+        assert not list(tmp_path.glob("shards/*.tar"))
+        assert contents(remote) == contents(open_images(str(shards)))
+        assert len(list(tmp_path.glob("shards/*.tar"))) == 1
+        with pytest.raises(UserError, match=r"did not serve a valid _info\.json"):
+            open_images(f"{url}/elsewhere")
+        server.shutdown()
+
+
+def test_listed_names_never_reach_a_shell(tmp_path):
+    listed = {"filenames": [f"a.tar; touch {tmp_path}/ran"], "shard_lengths": [1]}
+    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"train": listed}}))
+    with pytest.raises(UserError, match="Shard names hold only"):
+        open_images(f"pipe:cat {tmp_path}/{{}}").image(0)
+    assert not (tmp_path / "ran").exists()
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=200).filter(sum), st.integers(0, 99), st.integers(0, 3))
+def test_every_epoch_visits_each_sample_once(lengths, seed, epoch):
+    count = sum(lengths)
+    positions = range(epoch * count, (epoch + 1) * count)
+    forward, backward = SampleOrder(lengths, seed), SampleOrder(lengths, seed)
+    visited = [forward[position] for position in positions]
+    assert sorted(visited) == list(range(count))
+    assert [backward[position] for position in reversed(positions)] == visited[::-1]
+
+
+def test_reads_stay_within_a_window_of_shards_and_epochs_differ():
+    order = SampleOrder([50] * 1000, 0)
+    shards = np.array([order[position] for position in range(100_000)]).reshape(2, -1) // 50
+    assert 50 < len(set(shards[0, 20_000:20_500])) <= order_module.SHARD_WINDOW + 15
+    assert (shards[0] == shards[1]).mean() < 0.01

@@ -1,0 +1,92 @@
+import subprocess
+import sys
+
+import pytest
+
+from beit_adapt.cli import COMMANDS, main
+from beit_adapt.parsing import shipped_recipes
+from tests.support import ROOT, refusal, settings_for
+
+REQUIRED = {
+    "tokenizer": "--data .",
+    "pretrain": "--data .",
+    "finetune": "--data . --backbone beit_b",
+    "uda": "--source . --target .",
+}
+RECIPES = [(name, recipe) for name in REQUIRED for recipe in shipped_recipes(COMMANDS[name].recipes)]
+
+
+@pytest.mark.parametrize(("command", "recipe"), RECIPES)
+def test_every_recipe_loads_by_name(command, recipe):
+    train = settings_for(command, "--config", recipe, REQUIRED[command], "--out unused").train
+    assert train.total_steps(1000) > 0
+
+
+def test_recipes_hold_the_papers_numbers():
+    uda = settings_for("uda --config table4_row2", REQUIRED["uda"], "--out unused")
+    assert (uda.cdac.t2s, uda.cdac.s2t, uda.cdac.attention_weight, uda.teacher.margins) == (True, False, 0, (15, 120))
+    assert (uda.train.steps, uda.train.warmup * 40_000, uda.train.lr, uda.train.head_lr_scale) == (40_000, 1500, 6e-5, 10)
+    pretrain = settings_for("pretrain --config beit_b --data . --out unused --train.batch_size 512").train
+    assert (pretrain.total_steps(1024), pretrain.peak_lr, pretrain.clip) == (1600, 1.5e-3 / 4, 3)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: beit-adapt {command}" in capsys.readouterr().out
+
+
+def test_flags_win_over_files_wherever_they_stand(tmp_path):
+    (tmp_path / "mine.yaml").write_bytes("\ufefftrain:\r\n  lr: 1e-4\r\n  steps: 9\r\n".encode())
+    flags = "--train.steps 7 --config tiny --config"
+    train = settings_for("pretrain", flags, tmp_path / "mine.yaml", "--data . --out unused").train
+    assert (train.steps, train.lr, train.batch_size, train.clip) == (7, 1e-4, 16, 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--train.step 3", "--train.step. Did you mean --train.steps"),
+        ("--lr 3", "Did you mean --train.lr"),
+        ("--train.steps many", "train.steps"),
+        ("--train.steps 0", "--train.steps: must be at least 1"),
+        ("--train.lr .nan", "--train.lr: must be above 0"),
+        ("--config tinny", "'tinny' is neither a file nor a shipped recipe. Recipes: tiny"),
+        ("--val no/such/folder", "--val: no/such/folder does not exist"),
+        ("--backbone missing.pth", "--backbone: missing.pth does not exist"),
+        ("--method best", "method"),
+        ("--crop [64,8]", "--crop"),
+        ("--train.batch_size 3", "--train.batch_size 3 does not split"),
+        ("--train.precision fp16 --train.zero_stage 2", "cannot run in fp16"),
+        (f"--out {__file__}", "is a file"),
+    ],
+)
+def test_mistakes_are_named(flags, named):
+    message = refusal("uda --config tiny --source . --target . --out unused", flags)
+    assert named in message and message.count("\n") < 10
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("train:\n  stepz: 3\n", "stepz"),
+        ("config: tiny\n", "line 1: a file cannot hold 'config'"),
+        ("train:\n  lr: 1\nsize: 64\ntrain:\n  steps: 3\n", "line 4: 'train' is already set on line 1"),
+        ("train:\n\tlr: 1\n", "is not YAML"),
+    ],
+)
+def test_mistakes_in_files_are_named(text, named, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    assert named in refusal("pretrain --data . --out unused --config", tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("script", ["pretrain/run.py", "finetune/run.py", "openset_eval/visda.py", "uda_seg/train.py"])
+def test_scripts_refuse_before_importing_torch(script):
+    command = [sys.executable, "-X", "importtime", ROOT / script, "--local_rank=0", "--wrong", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "no setting --wrong" in done.stderr
+    assert "Traceback" not in done.stderr and " torch\n" not in done.stderr
+    # The script's folder comes first on sys.path.
+    siblings = {path.stem for path in (ROOT / script).parent.glob("*.py")}
+    assert not siblings & {*sys.stdlib_module_names, "datasets", "tokenizers", "evaluate"}

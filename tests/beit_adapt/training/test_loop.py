@@ -1,0 +1,219 @@
+"""The loop in one process."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+
+from beit_adapt.errors import Stopped, UserError
+from beit_adapt.hardware import require_kernels
+from beit_adapt.training import states
+from beit_adapt.training.loop import Trainer
+from beit_adapt.training.optimizer import build_optimizer, learning_rate
+from beit_adapt.training.settings import TrainSettings
+from beit_adapt.training.task import Phase
+from finetune.task import FinetuneTask
+from tests.support import assert_identical, cli, last_state, metrics, refusal, relative_error, results, settings_for
+from uda_seg.task import AdaptationTask
+
+
+def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM):
+    """Sends this process a real signal during the given step."""
+    take_step = Trainer.take_step
+
+    def signalling(trainer, *rest):
+        if trainer.step + 1 == step:
+            os.kill(os.getpid(), number)
+        take_step(trainer, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"Stopped at step {step}, which was saved"):
+        patch.setattr(Trainer, "take_step", signalling)
+        cli(*arguments)
+
+
+def spoil_steps(steps, monkeypatch):
+    """NaN goes in with the images, so it also reaches BatchNorm."""
+    passes = AdaptationTask.passes
+    spoilt = lambda batch, step: batch | {"source": batch["source"] * torch.nan} if step in steps else batch  # noqa: E731
+    monkeypatch.setattr(AdaptationTask, "passes", lambda task, batch, step: passes(task, spoilt(batch, step), step))
+
+
+@pytest.mark.parametrize("trainer", ["tokenizer", "pretrain", "finetune", "uda"])
+def test_a_stopped_run_ends_as_an_unbroken_one(trainer, trainers, tmp_path, monkeypatch):
+    """Step 4 is the last of fine-tuning's first phase. Workers and recomputation change on the way."""
+    command = [*trainers[trainer], "--train.log_every", "1", "--out"]
+    cli(command, tmp_path / "unbroken")
+    run_until(2, monkeypatch, command, tmp_path / "broken", "--train.workers 2")
+    run_until(4, monkeypatch, command, tmp_path / "broken", "--train.recompute true", number=signal.SIGUSR1)
+    run_until(5, monkeypatch, command, tmp_path / "broken", number=signal.SIGINT)
+    cli(trainer, "--config", tmp_path / "broken/config.yaml")
+    assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
+    assert metrics(tmp_path / "broken") == metrics(tmp_path / "unbroken")
+    assert results(tmp_path / "broken") == results(tmp_path / "unbroken")
+    assert sorted(os.listdir(tmp_path / "broken/state")) == ["step-000000005", "step-000000006"]
+
+
+def test_other_settings_other_data_and_other_files_are_refused(trainers, world, tmp_path, monkeypatch):
+    shutil.copytree(world / "objects/day", tmp_path / "data")
+    command = [*trainers["finetune"], "--data", tmp_path / "data", "--out", tmp_path / "run"]
+    run_until(1, monkeypatch, command)
+    assert "train.lr: 0.002 then, 0.5 now" in refusal(command, "--train.lr 0.5")
+    assert "holds files that are not a run's" in refusal(command, "--out", tmp_path / "data")
+    assert "has no model yet" in refusal("predict", tmp_path / "run", tmp_path / "data", "--out", tmp_path / "x")
+    (tmp_path / "data/car/0000.png").unlink()
+    assert "training data has changed" in refusal(command)
+
+
+@pytest.mark.parametrize("damaged", ["state.safetensors", "state.json"])
+def test_a_damaged_state_falls_back_to_the_one_before(damaged, trainers, tmp_path, monkeypatch, capsys):
+    command = [*trainers["uda"], "--train.save_every", "2", "--out"]
+    cli(command, tmp_path / "unbroken")
+    run_until(4, monkeypatch, command, tmp_path / "run")
+    file = tmp_path / "run/state/step-000000004" / damaged
+    file.write_bytes(file.read_bytes()[:-9] + b"bit flips")
+    cli(command, tmp_path / "run")
+    assert "Falling back to step 2" in capsys.readouterr().out
+    assert_identical(last_state(tmp_path / "run"), last_state(tmp_path / "unbroken"))
+
+
+def test_a_full_disk_keeps_the_earlier_state_and_training_goes_on(trainers, tmp_path, monkeypatch, capsys):
+    write = states.write_tensors
+
+    def fills_up(path, tensors):
+        write(path, tensors)
+        if "4" in path.parent.name or "6" in path.parent.name:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(states, "write_tensors", fills_up)
+    cli(trainers["pretrain"], "--train.save_every 2 --train.keep_states 1 --out", tmp_path)
+    assert "No space left on device). A restart would fall back to step 2" in capsys.readouterr().out
+    assert os.listdir(tmp_path / "state") == ["step-000000002"] and results(tmp_path)["steps"] == 6
+
+
+def test_saving_by_time(trainers, tmp_path):
+    cli(trainers["pretrain"], "--train.save_minutes 1e-9 --train.keep_states 9 --out", tmp_path)
+    assert len(os.listdir(tmp_path / "state")) == 6
+
+
+@pytest.mark.parametrize("flags", ["--train.precision fp32", "--train.precision bf16 --train.clip 1", "--train.zero_stage 2"])
+def test_a_non_finite_step_changes_nothing_and_is_counted(flags, trainers, tmp_path, monkeypatch):
+    spoil_steps({2}, monkeypatch)
+    command = [*trainers["uda"], *flags.split(), "--out", tmp_path]
+    run_until(2, monkeypatch, command)
+    before = last_state(tmp_path)
+    run_until(3, monkeypatch, command)
+    after = last_state(tmp_path)
+    kept = [name for name in before if name.startswith(("model/", "optimizer/")) and "num_batches" not in name]
+    assert_identical({name: before[name] for name in kept}, {name: after[name] for name in kept})
+    cli(command)
+    assert results(tmp_path)["skipped_steps"] == 1
+    assert all(tensor.isfinite().all() for tensor in last_state(tmp_path).values())
+
+
+def test_a_streak_of_them_stops_the_run(trainers, tmp_path, monkeypatch):
+    spoil_steps({2, 3, 4, 5}, monkeypatch)
+    message = refusal(trainers["uda"], "--train.max_skipped_steps 2 --train.save_every 2 --out", tmp_path)
+    assert "2 steps in a row" in message
+    assert os.listdir(tmp_path / "state") == ["step-000000002"] and not (tmp_path / "model").exists()
+
+
+def test_fp16_recovers_from_an_overflow_and_saves_its_scale(trainers, tmp_path, monkeypatch):
+    passes = FinetuneTask.passes
+
+    def overflowing(task, batch, step):
+        for done in passes(task, batch, step):
+            yield done._replace(loss=done.loss * (1e4 if step == 1 else 0.01))
+
+    monkeypatch.setattr(FinetuneTask, "passes", overflowing)
+    command = [*trainers["finetune"], *"--high_resolution.size null --train.clip 0.01 --train.log_every 1 --out".split()]
+    cli(command, tmp_path / "unbroken", "--train.precision fp16")
+    run_until(3, monkeypatch, command, tmp_path / "run", "--train.precision fp16")
+    cli(command, tmp_path / "run", "--train.precision fp16")
+    assert_identical(last_state(tmp_path / "run"), last_state(tmp_path / "unbroken"))
+    assert last_state(tmp_path / "run")["optimizer/loss_scale"].tolist() == [32768, 4]
+    assert [line["skipped_steps"] for line in metrics(tmp_path / "run")] == [0, 1, 1, 1, 1, 1]
+    cli(command, tmp_path / "fp32", "--train.precision fp32")
+    norms = [metrics(tmp_path / run)[0]["gradient_norm"] for run in ("run", "fp32")]
+    assert norms[0] == pytest.approx(norms[1], rel=0.01)
+
+
+@pytest.mark.parametrize("flags", ["--train.precision fp32", "--train.precision fp16", "--train.zero_stage 1"])
+def test_clipping_reaches_the_optimiser_unscaled(flags, trainers, tmp_path):
+    cli(trainers["pretrain"], flags, "--train.steps 1 --train.clip 0.001 --out", tmp_path)
+    moments = torch.cat([value.flatten() for name, value in last_state(tmp_path).items() if name.endswith("exp_avg")])
+    assert moments.norm().item() == pytest.approx(0.1 * 0.001, rel=1e-3)
+
+
+def test_accumulating_equals_one_large_micro_batch(trainers, tmp_path):
+    for size in (2, 4):
+        flags = f"--train.micro_batch_size {size} --train.steps 1 --train.precision fp32 --train.clip null"
+        cli(trainers["pretrain"], flags, "--jitter 0 --drop_path 0 --out", tmp_path / str(size))
+    name = "optimizer/lm_head.weight.exp_avg"
+    assert relative_error(last_state(tmp_path / "2")[name], last_state(tmp_path / "4")[name]) < 1e-5
+
+
+def test_damaged_images_are_replaced_up_to_a_share(trainers, world, tmp_path, capsys):
+    data = shutil.copytree(world / "scenes/dusk_val/images", tmp_path / "data")
+    (data / "0003.png").write_bytes(b"not an image")
+    cli(trainers["pretrain"], "--data", data, "--out", tmp_path / "one")
+    assert capsys.readouterr().err.count("0003.png cannot be read") == 1
+    assert "0003.png cannot be read" in refusal(trainers["pretrain"], "--val", data, "--out", tmp_path / "val")
+    (data / "0004.png").write_bytes(b"")
+    assert "2 of 12 training images" in refusal(trainers["pretrain"], "--data", data, "--train.workers 1 --out", tmp_path / "two")
+
+
+def test_dry_run_reports_and_writes_nothing(trainers, tmp_path, capsys):
+    cli(trainers["finetune"], "--dry_run true --train.lr_batch_size 8 --out", tmp_path / "run")
+    said = capsys.readouterr().out
+    for fact in ("global batch of 4", "rate 0.001: 0.002 at batch 8", "Disk:", "Memory:", "Steps 4 to 6", "Expected time"):
+        assert fact in said
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_newer_state_format_is_refused_and_kept(trainers, tmp_path, monkeypatch):
+    run_until(1, monkeypatch, trainers["pretrain"], "--out", tmp_path)
+    (tmp_path / "state/step-000000001/state.json").write_text(json.dumps({"format_version": 2}))
+    assert "format version 2" in refusal(trainers["pretrain"], "--out", tmp_path)
+
+
+def test_schedule():
+    cosine = Phase(10, 20, TrainSettings(lr=1, min_lr=0.2, warmup=0.2))
+    assert [learning_rate(step, cosine) for step in (10, 11, 12, 16)] == pytest.approx([0.5, 1, 1, 0.6])
+    assert learning_rate(18, Phase(10, 20, TrainSettings(lr=1, warmup=0.2, schedule="linear"))) == 0.25
+
+
+def test_layer_decay_is_beits(trainers):
+    task = FinetuneTask(settings_for(trainers["finetune"], "--train.layer_decay 0.5 --out unused"), torch.device("cpu"))
+    groups = build_optimizer(task, task.phases()[0]).param_groups
+    found = {parameter: (group["lr_scale"], group["weight_decay"]) for group in groups for parameter in group["params"]}
+    named = dict(task.model.named_parameters())
+    expected = {
+        "backbone.cls_token": (1 / 32, 0),
+        "backbone.patch_embed.proj.weight": (1 / 32, 0.05),
+        "backbone.blocks.0.gamma_1": (1 / 16, 0),
+        "backbone.blocks.3.mlp.fc1.weight": (1 / 2, 0.05),
+        "head.weight": (1, 0.05),
+    }
+    assert {name: found[named[name]] for name in expected} == expected and len(found) == len(named)
+
+
+def test_a_build_without_kernels_for_the_card_is_named():
+    require_kernels("V100", (7, 0), ["sm_50", "sm_70", "sm_90"])
+    require_kernels("A10", (8, 6), ["sm_75", "sm_80", "sm_90a"])
+    with pytest.raises(UserError, match=r"(?s)no kernels for the V100.*cu126"):
+        require_kernels("V100", (7, 0), ["sm_75", "sm_80", "sm_120", "compute_120"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("trainer", ["tokenizer", "pretrain", "finetune", "uda"])
+def test_gpu_runs_resume_and_track_fp32(trainer, precision, trainers, tmp_path, monkeypatch):
+    command = [*trainers[trainer], "--train.log_every", "1", "--out"]
+    cli(command, tmp_path / "fp32", "--train.precision fp32")
+    run_until(3, monkeypatch, command, tmp_path / "run", "--train.precision", precision)
+    cli(command, tmp_path / "run", "--train.precision", precision)
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(metrics(tmp_path / "fp32")[0]["loss"], rel=0.05)
+    assert results(tmp_path / "run")["steps"] == 6

@@ -1,0 +1,199 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from beit_adapt import load_model
+from beit_adapt.models.architectures import MiTConfig, ModelConfig, SegmentHeadConfig, ViTConfig
+from beit_adapt.models.backbone import Projection
+from beit_adapt.models.importing import import_weights
+from beit_adapt.models.networks import Segmenter
+from tests.support import ROOT, randomized, relative_error, settings_for
+from uda_seg import step as step_module
+from uda_seg.attention_loss import attention_loss
+from uda_seg.cross_attention import CrossDomainAttention
+from uda_seg.mixing import class_mix_mask
+from uda_seg.perturbations import PERTURBATIONS
+from uda_seg.settings import TeacherSettings
+from uda_seg.step import AdaptationStep
+from uda_seg.teacher import Teacher
+
+REFERENCE = ROOT / "tests/reference"
+SHAPES = {
+    "mit": MiTConfig(depths=(1, 1, 1, 1), widths=(8, 16, 24, 32), heads=(1, 2, 3, 4)),
+    "beit": ViTConfig(32, 4, 2, 64, grid=(4, 4), relative_positions="per_block", final_norm=False),
+    "dinov2": ViTConfig(32, 2, 2, 64, 14, (3, 3), absolute_positions=True, relative_positions="none", registers=2),
+}
+
+
+def step_settings(flags=""):
+    return settings_for("uda --config tiny --source . --target . --out unused", flags)
+
+
+def small_segmenter(family):
+    config = ModelConfig(SHAPES[family], (64, 96), SegmentHeadConfig(channels=8), ("road", "sky", "car"))
+    model = randomized(Segmenter(config)).train()
+    model.head.dropout.p = 0
+    return model
+
+
+def small_batch(labels=None):
+    source, target = torch.randint(256, (2, 2, 3, 64, 96), dtype=torch.uint8)
+    blocks = torch.randint(3, (2, 2, 3), dtype=torch.uint8).repeat_interleave(32, 1).repeat_interleave(32, 2)
+    labels = blocks if labels is None else torch.full_like(blocks, labels)
+    return {"source": source, "target": target, "labels": labels, "real": torch.ones(2, 64, 96, dtype=torch.bool)}
+
+
+def recording(network):
+    logits = []
+    network.head.register_forward_hook(lambda module, inputs, output: logits.append(output))
+    return logits
+
+
+@pytest.mark.parametrize("weighting", ["paper", "released"])
+def test_step_reproduces_the_released_code(weighting, tmp_path, monkeypatch):
+    stored = load_file(REFERENCE / "cdac_step.safetensors")
+    expected = json.loads((REFERENCE / "cdac_step.json").read_text())[weighting]
+
+    def as_checkpoint(*prefixes):
+        """Later prefixes overwrite earlier ones. The layout is that of a published DAFormer checkpoint."""
+        tensors = {
+            "model." + name.removeprefix(prefix): tensor
+            for prefix in prefixes
+            for name, tensor in stored.items()
+            if name.startswith(prefix)
+        }
+        torch.save({"meta": {"iter": 1}, "state_dict": tensors | {"ema_model.x": torch.zeros(1)}}, tmp_path / "latest.pth")
+        return tmp_path / "latest.pth"
+
+    student = load_model(as_checkpoint("student.")).train()
+    student.head.dropout.p = 0
+    flags = f"""--cdac.weighting {weighting} --cdac.attention_weight 1 --feature_distance.classes ["6","7","8","9","10"]
+        --teacher.threshold 0.968 --teacher.margins [15,120] --augment.jitter_chance 0 --augment.blur_chance 0"""
+    step = AdaptationStep(student, step_settings(flags))
+    step.teacher = Teacher(load_model(as_checkpoint("teacher.")), step.teacher.settings)
+    step.frozen = load_model(as_checkpoint("student.", "frozen.")).backbone.requires_grad_(False)
+    monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: stored["input.mix_mask"].bool())
+    student_logits, teacher_logits = recording(student), recording(step.teacher.network)
+
+    batch = {"source": stored["input.source"], "target": stored["input.target"], "labels": stored["input.source_label"]}
+    (done,) = step.passes(batch | {"real": torch.ones(2, 128, 128, dtype=torch.bool)})
+    done.loss.backward()
+
+    for name, logits in zip(("source", "mixed", "t2s", "s2t", "teacher"), student_logits + teacher_logits, strict=True):
+        assert relative_error(logits.detach(), stored[f"logits.{name}"]) < 1e-5, name
+    found = done.terms | {"total": done.loss}
+    assert {name: found[name].item() for name in expected} == pytest.approx(expected, rel=1e-5)
+    gradients = import_weights(as_checkpoint(f"grad_{weighting}.")).tensors
+    ours, theirs = zip(*((p.grad.flatten(), gradients[name].flatten()) for name, p in student.named_parameters()), strict=True)
+    assert relative_error(torch.cat(ours), torch.cat(theirs)) < 1e-3
+
+
+@pytest.mark.parametrize("stop", [True, False])
+def test_swapped_queries_get_no_gradient(stop):
+    q, k, v = (torch.randn(4, 2, 5, 8, requires_grad=True) for _ in range(3))
+    bias = torch.randn(1, 2, 5, 5)
+    attended = CrossDomainAttention(2, True, True, stop).attend(Projection(q, k, v, bias, (2, 2), (2, 2), 1))
+    t2s = (q[2:] @ k[:2].mT / 8**0.5 + bias).softmax(-1) @ v[:2]
+    torch.testing.assert_close(attended[4:6], t2s)
+    attended[4:].square().sum().backward()
+    assert bool(q.grad.any()) != stop
+    assert k.grad.all() and v.grad.all()
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_without_cross_terms_the_loss_is_daformers(family, monkeypatch):
+    student, batch = small_segmenter(family), small_batch()
+    mask = batch["labels"] == 1
+    monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: mask)
+    plain = "--augment.jitter_chance 0 --augment.blur_chance 0 --teacher.threshold 0.45"
+    off = "--cdac.t2s false --cdac.s2t false --cdac.attention_weight 0"
+    losses = [
+        next(AdaptationStep(student, step_settings(f"{plain} {flags}")).passes(batch)).loss
+        for flags in (off, "--method daformer")
+    ]
+    assert torch.equal(*losses)
+
+    confidence, pseudo = student(batch["target"]).softmax(1).max(1)
+    weight = torch.where(mask, 1, (confidence >= 0.45).float().mean())
+    mixed = student(torch.where(mask[:, None], batch["source"], batch["target"]))
+    by_hand = F.cross_entropy(student(batch["source"]), batch["labels"].long())
+    by_hand += (weight * F.cross_entropy(mixed, torch.where(mask, 1, pseudo), reduction="none")).mean()
+    assert losses[0].item() == pytest.approx(by_hand.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize(("t2s", "s2t"), [(True, True), (True, False), (False, True)])
+def test_cross_streams_of_equal_images_are_self_attention(family, t2s, s2t):
+    student, images = small_segmenter(family), torch.rand(2, 3, 64, 96)
+    streams = student.encode(images.repeat(2, 1, 1, 1), CrossDomainAttention(2, t2s, s2t, True)).tokens
+    torch.testing.assert_close(streams, student.encode(images).tokens.repeat(2 + t2s + s2t, 1, 1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_one_cross_stream_is_the_same_without_the_other(family):
+    student, images = small_segmenter(family), torch.rand(4, 3, 64, 96)
+    both, t2s, s2t = (student.encode(images, CrossDomainAttention(2, *on, True)).tokens for on in ((1, 1), (1, 0), (0, 1)))
+    torch.testing.assert_close(torch.cat([t2s, s2t[4:]]), both, atol=1e-4, rtol=1e-4)
+
+
+def test_prefix_tokens_stay_out_of_the_attention_loss():
+    def block(prefix_value):
+        torch.manual_seed(1)
+        q, k = torch.randn(2, 2, 2, 7, 8)
+        q[:, :, :3] = k[:, :, :3] = prefix_value
+        return [Projection(q, k, k, None, (2, 2), (2, 2), 3)]
+
+    mask = torch.tensor([[[True, False], [True, True]]])
+    assert attention_loss(block(0.0), block(0.0), mask) == attention_loss(block(5.0), block(-5.0), mask) != 0
+
+
+@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize("labels", [0, 255, None], ids=["no thing class", "all ignored", "mixed"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_empty_terms_give_finite_gradients_for_every_parameter(family, labels, dtype):
+    student = small_segmenter(family)
+    step = AdaptationStep(student, step_settings("--feature_distance.classes [car] --teacher.threshold 1"))
+    with torch.autocast("cpu", dtype):
+        (done,) = step.passes(small_batch(labels))
+    done.loss.backward()
+    assert all(term.isfinite().all() for term in done.terms.values())
+    assert all(parameter.grad.isfinite().all() for parameter in student.parameters())
+    assert labels is None or done.terms["feature_distance"] == 0
+
+
+def test_class_mix_pastes_half_of_the_micro_batchs_values():
+    labels = torch.tensor([0, 3, 7, 9, 255]).view(1, 1, 5).repeat(200, 1, 1)
+    chosen = class_mix_mask(labels)[:, 0]
+    assert (chosen.sum(1) == 3).all()
+    assert ((chosen.float().mean(0) - 0.6).abs() < 0.15).all()
+
+
+def test_teacher_averages_with_a_rising_momentum():
+    student = small_segmenter("mit")
+    teacher = Teacher(student, TeacherSettings(momentum=0.75))
+    found = []
+    for steps_taken in range(5):
+        student.head.classifier.bias.data.fill_(steps_taken)
+        teacher.follow(student, steps_taken)
+        found.append(teacher.network.head.classifier.bias[0].item())
+    assert found == pytest.approx([0, 0.5, 1, 1.5, 0.75 * 1.5 + 0.25 * 4])
+
+
+def test_padding_gets_no_weight_and_is_not_counted():
+    batch = small_batch()
+    batch["real"][:, :, 48:] = False
+    pseudo = Teacher(small_segmenter("mit"), TeacherSettings(threshold=0))(batch["target"], batch["real"])
+    assert torch.equal(pseudo.weight, batch["real"].float())
+
+
+def test_perturbations():
+    q, k = torch.randn(2, 2, 3, 40, 8)
+    maps = PERTURBATIONS["random"]().attend(Projection(q, k, torch.eye(40).expand(2, 3, 40, 40), None, (5, 8), (5, 8), 0))
+    noise = 2 * maps - (q @ k.mT / 8**0.5).softmax(-1)
+    torch.testing.assert_close(noise.sum(-1), torch.ones(2, 3, 40))
+    assert noise.min() > 0 and noise.log().diff().std() < noise.log().std()  # a smooth distribution
+    tokens = torch.tensor([[[0.0], [4.0]]])
+    assert PERTURBATIONS["uniform"]().mlp_output(tokens).flatten().tolist() == [1, 3]
