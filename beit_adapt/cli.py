@@ -22,7 +22,9 @@ class Command(NamedTuple):
 
     def parse(self, name: str, arguments: Sequence[str]) -> Any:
         program = f"beit-adapt {name}"
-        return parse_settings(resolve_name(self.settings), arguments, program, self.summary, self.positionals, self.recipes)
+        return parse_settings(
+            resolve_name(self.settings), arguments, program, self.summary, self.positionals, self.recipes
+        )
 
 
 COMMANDS = {

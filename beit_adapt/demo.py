@@ -19,7 +19,9 @@ SEGMENTERS = {"source_only": "source only", "cdac": "adapted"}
 
 
 def _command(*arguments: object, **flags: object) -> None:
-    words = [str(word) for word in (*arguments, *(part for name, value in flags.items() for part in (f"--{name}", value)))]
+    words = [
+        str(word) for word in (*arguments, *(part for name, value in flags.items() for part in (f"--{name}", value)))
+    ]
     say(f"\n$ beit-adapt {shlex.join(words)}")
     run_command(words)
 
@@ -58,7 +60,9 @@ def run(settings: DemoSettings) -> None:
     _run_stages(out, settings.seed)
     _save_picture(out)
 
-    pretrain, visda, source_only, cdac = (read_json(out / run / "results.json") for run in ("pretrain", "visda", *SEGMENTERS))
+    pretrain, visda, source_only, cdac = (
+        read_json(out / run / "results.json") for run in ("pretrain", "visda", *SEGMENTERS)
+    )
     figures = [
         ("token_acc", "Masked-token accuracy", pretrain["acc"], "commonest token", pretrain["commonest_token_acc"]),
         ("acc", "Open-set ACC at dusk", visda["acc"], "chance", 100 / len(KNOWN)),
@@ -66,7 +70,9 @@ def run(settings: DemoSettings) -> None:
         ("miou", "Adapted mIoU at dusk", cdac["miou"], "source only", source_only["miou"]),
     ]
     rows = [[title, percent(value), against, percent(base)] for _, title, value, against, base in figures]
-    show_table(f"\nThe demo took {duration(time.monotonic() - started)}.", ["figure", "result", "against", "baseline"], rows)
+    show_table(
+        f"\nThe demo took {duration(time.monotonic() - started)}.", ["figure", "result", "against", "baseline"], rows
+    )
     baselines = {key: base for key, _, _, _, base in figures}
     write_json(out / "results.json", {key: value for key, _, value, _, _ in figures} | {"baselines": baselines})
     say("The data is drawn, so these figures show that each stage learns, and say nothing about real images.")

@@ -40,7 +40,9 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
     apply_overrides(model, settings)
     stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
     shared = Counter(stems)
-    for name, stem, mask in zip(names, stems, masks_for(model, [root / name for name in names], settings.workers), strict=True):
+    for name, stem, mask in zip(
+        names, stems, masks_for(model, [root / name for name in names], settings.workers), strict=True
+    ):
         stem = stem if shared[stem] == 1 else name  # a.jpg and a.png must not share a mask
         with published(settings.out / f"{stem}.png") as draft:
             Image.fromarray(mask).save(draft)
@@ -53,7 +55,9 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
 
 def _write_table(model: Classifier, root: Path, names: list[str], settings: PredictSettings) -> None:
     def sample(index: int) -> dict[str, Tensor]:
-        return {"image": centre_crop(read_image(root / names[index]), model.config.image_size, model.head_config.crop_ratio)}
+        return {
+            "image": centre_crop(read_image(root / names[index]), model.config.image_size, model.head_config.crop_ratio)
+        }
 
     workers, known, unread = pick_workers(settings.workers, model.device), len(model.class_names), iter(names)
     table = settings.out / "predictions.csv"
@@ -80,7 +84,9 @@ def run(settings: PredictSettings) -> None:
         elif not isinstance(model, Segmenter):
             raise UserError(f"{settings.model} has no classes to predict. Give a classifier or a segmenter.")
         elif settings.out == root or (images.is_dir() and settings.out.is_relative_to(root)):
-            raise UserError(f"--out: masks in {settings.out} would mix with the images. Choose a folder outside {root}.")
+            raise UserError(
+                f"--out: masks in {settings.out} would mix with the images. Choose a folder outside {root}."
+            )
         elif settings.out == root.with_name("labels"):
             raise UserError(f"--out: masks in {settings.out} would replace the labels. Choose another folder.")
         else:

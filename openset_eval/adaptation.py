@@ -1,80 +1,103 @@
-"""Label-free adaptation: self-training of the LayerNorm parameters, on the target images that look known."""
+"""Label-free adaptation: the class decision is refitted to how the target's own features cluster.
+
+The network stays frozen, so this needs no second pass over the images and leaves the unknown score as it is.
+"""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.stats import entropy
-from timm.data import create_transform
-from torch import Tensor, nn
-from torch.utils.data import default_collate
+from torch import Tensor
 
-from beit_adapt import ranks
-from beit_adapt.console import say, track
-from beit_adapt.data.images import centre_crop
-from beit_adapt.data.loader import Batch, load_each, to_device
-from beit_adapt.data.order import SampleOrder, Stream, seed_all
-from beit_adapt.hardware import autocast, inferring, pick_dtype, pick_workers
-from beit_adapt.models.networks import Classifier
-from openset_eval.features import logits_of, target_image
-from openset_eval.lists import Targets
-from openset_eval.predictions import Predictions, predict
-from openset_eval.settings import VisdaSettings
+from beit_adapt.console import say
+from openset_eval.settings import AdaptSettings
 
-MIN_IMAGES = 32
-# Signs that adaptation has gone wrong. Past either, its result is thrown away.
-MAX_CONFIDENT_FLIPS = 0.02
-MIN_VARIETY = 0.9
+SHARPNESS = 2.0
+# A prototype made of this many images' weight gets half of its say.
+HALF_TRUST_MASS = 1.0
+MAX_GROUP = 50_000
+ROWS_AT_ONCE = 2048
+
+# Outside these bounds there is too little to learn from, or the result looks wrong, and it is not used.
+MIN_IMAGES_PER_CLASS = 5
+MAX_CONFIDENT_FLIPS = 0.1
+MIN_VARIETY = 0.8
 
 
-def choose_images(before: Predictions, unknown_scores: np.ndarray, share: float) -> np.ndarray:
-    """The most familiar images of each predicted class, so that a class that shifted further is not left out."""
-    order = np.lexsort((unknown_scores, before.classes))
-    groups = np.split(order, np.flatnonzero(np.diff(before.classes[order])) + 1)
-    return np.concatenate([group[: math.ceil(share * len(group))] for group in groups])
+def _standardised(values: Tensor) -> Tensor:
+    """On one scale, however confident the model is."""
+    centred = values - values.mean(1, keepdim=True)
+    return centred / centred.std().clamp(min=1e-12)
 
 
-def _batches(model: Classifier, targets: Targets, chosen: np.ndarray, settings: VisdaSettings) -> Iterator[Batch]:
-    options, size = settings.adaptation, model.config.image_size
-    steps = min(options.max_steps, math.ceil(options.epochs * len(chosen) / options.batch_size))
-    order = SampleOrder([len(chosen)], options.seed)
-    disturb = create_transform(
-        size,
-        is_training=True,
-        scale=(0.4, 1.0),
-        auto_augment="rand-m9-mstd0.5-inc1",
-        interpolation="bicubic",
-        mean=model.config.mean,
-        normalize=False,
-    )
-
-    def load(step: int) -> Batch:
-        seed_all(options.seed, Stream.SAMPLE, step)
-        indices = [chosen[order[step * options.batch_size + slot]] for slot in range(options.batch_size)]
-        return default_collate([{"image": disturb(target_image(targets, index)), "index": index} for index in indices])
-
-    for batch in track(load_each(load, range(steps), pick_workers(settings.workers, model.device)), "Adapting", steps):
-        yield to_device(batch, model.device)
+def _neighbours(unit: Tensor, count: int) -> Tensor:
+    nearest = [(rows @ unit.T).topk(min(count + 1, len(unit))).indices for rows in unit.split(ROWS_AT_ONCE)]
+    return torch.cat(nearest)[:, 1:]  # the first is the image itself
 
 
-def _self_train(model: Classifier, batches: Iterator[Batch], labels: Tensor, settings: VisdaSettings) -> None:
-    options, device, known = settings.adaptation, model.device, len(model.class_names)
-    model.requires_grad_(False)
-    norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm))
-    parameters = [parameter.requires_grad_() for norm in norms for parameter in norm.parameters()]
-    source = [parameter.detach().clone() for parameter in parameters]
-    optimizer, dtype = torch.optim.Adam(parameters, options.lr, fused=True), pick_dtype(settings.precision, device)
-    scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=dtype == torch.float16)
-    for batch in batches:
-        with autocast(device, dtype):
-            logits = logits_of(model, model.embed(model.normalize(batch["image"])))[:, :known]
-        scaler.scale(F.cross_entropy(logits, labels[batch["index"]], label_smoothing=0.1)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        with torch.no_grad():
-            torch._foreach_lerp_(parameters, source, options.anchor)
-def adapt(*a): pass
+def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: AdaptSettings) -> Tensor:
+    """Soft k-means from the source model's predictions, held near them, and smoothed over neighbours."""
+    unit = F.normalize(features)
+    unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
+    familiarity = (1 - unknown_scores.argsort(stable=True).argsort() / len(unit)).square()
+    neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
+
+    chances = (SHARPNESS * source).softmax(1)
+    for _ in range(settings.rounds):
+        votes = chances * familiarity[:, None]  # (images, classes)
+        prototypes = votes.T @ unit
+        # Each image is compared with prototypes that leave it out, so that it cannot confirm itself.
+        overlap = unit @ prototypes.T
+        lengths = (prototypes.square().sum(1) - 2 * votes * overlap + votes.square()).clamp(min=1e-12).sqrt()
+        mass = (votes.sum(0) - votes).clamp(min=0)
+        trust = settings.prototype_share * mass / (mass + HALF_TRUST_MASS)
+        target = _standardised((overlap - votes) / lengths)
+        agreement = F.embedding_bag(neighbours, chances, mode="mean")
+        chances = (SHARPNESS * (source.lerp(target, trust) + agreement)).softmax(1)
+    return chances.argmax(1)
+
+
+def _variety(classes: np.ndarray) -> float:
+    """The effective number of classes in use."""
+    shares = np.unique(classes, return_counts=True)[1] / len(classes)
+    return math.exp(-(shares * np.log(shares)).sum())
+
+
+def _objection(before: np.ndarray, after: np.ndarray, margins: np.ndarray, unknown_scores: np.ndarray) -> str | None:
+    confident = (margins >= np.median(margins)) & (unknown_scores <= np.median(unknown_scores))
+    if (before != after)[confident].sum() > MAX_CONFIDENT_FLIPS * confident.sum():
+        return "it overturned predictions that the source model was sure of"
+    if _variety(after) < MIN_VARIETY * _variety(before):
+        return "it crowded the images into fewer classes"
+    return None
+
+
+def adapt(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    before: np.ndarray,
+    unknown_scores: np.ndarray,
+    settings: AdaptSettings,
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The adapted classes, and an account of what happened. `weight` and `bias` are the known classes' head."""
+    after, margins = before.copy(), np.zeros(len(before))
+    objection: str | None = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
+    if len(before) >= MIN_IMAGES_PER_CLASS * _variety(before):
+        # Random groups of bounded size keep time and memory linear in the target.
+        for group in np.array_split(
+            np.random.default_rng(0).permutation(len(before)), math.ceil(len(before) / MAX_GROUP)
+        ):
+            members = features[group].to(weight)
+            logits = F.linear(members, weight, bias)
+            scores = torch.from_numpy(unknown_scores[group]).to(weight.device)
+            after[group] = _refit(members, logits, scores, settings).cpu().numpy()
+            margins[group] = -logits.topk(2).values.diff()[:, 0].cpu().numpy()
+        objection = _objection(before, after, margins, unknown_scores)
+    if objection:
+        say(f"Adaptation was not used, because {objection}. The adapted predictions are the source model's.")
+        return before, {"used": False, "reason": objection}
+    say(f"Adaptation changed {(before != after).sum():,} of {len(before):,} predictions.")
+    return after, {"used": True, "changed": int((before != after).sum())}

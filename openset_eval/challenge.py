@@ -13,20 +13,22 @@ from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from openset_eval.adaptation import adapt
-from openset_eval.predictions import predict
-from openset_eval.scores import FeatureScores
-from openset_eval.source_statistics import source_statistics
 from openset_eval.folders import read_folder
 from openset_eval.lists import Targets, read_list
 from openset_eval.metrics import score_submission, separation
+from openset_eval.predictions import predict
+from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
+from openset_eval.source_statistics import source_statistics
 from openset_eval.submissions import FILE_NAMES, Submission, read_submission, write_submission
 from openset_eval.tables import show_results
 
 IMAGENET_CLASSES = 1000
 
 
-def _report(targets: Targets, submissions: dict[str, Submission], settings: VisdaSettings, results: dict[str, Any]) -> None:
+def _report(
+    targets: Targets, submissions: dict[str, Submission], settings: VisdaSettings, results: dict[str, Any]
+) -> None:
     """The top-level figures are the adapted model's, if there is one."""
     headline = {"acc": None, "auroc": None}
     if targets.labels is None:
@@ -65,6 +67,8 @@ def _require_files(targets: Targets) -> None:
 
 
 def _score_model(name: str, settings: VisdaSettings) -> None:
+    if not settings.adapt and (stale := settings.out / FILE_NAMES["adapted"]).exists():
+        raise UserError(f"--out: {stale} would pass as this run's. Add --adapt true, or choose another folder.")
     listed = None if settings.list.is_dir() else read_list(settings.list, settings.root)
     if listed is not None:
         _require_files(listed)
@@ -81,23 +85,22 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 
     results: dict[str, Any] = {"known_classes": known, "score": score}
     with inferring(model, settings.precision):
-        feature_scores = None
-        if settings.source is not None:
-            statistics = source_statistics(model, settings.source, settings)
-            feature_scores = FeatureScores(statistics, model.head.weight[:known], model.head.bias[:known])
-        before = predict(model, images, settings, feature_scores)
+        head = model.head.weight.detach()[:known], model.head.bias.detach()[:known]
+        source = None if settings.source is None else source_statistics(model, settings.source, settings)
+        before = predict(model, images, settings, source and FeatureScores(source, *head))
     submissions = {"source_only": Submission(before.classes, before.scores[score])}
-    if settings.adapt:
-        classes, results["adaptation"] = adapt(model, images, before, before.scores[score], settings)
-        submissions["adapted"] = Submission(classes, before.scores[score])  # the frozen model keeps the unknown score
+    if before.features is not None:
+        classes, results["adaptation"] = adapt(before.features, *head, *submissions["source_only"], settings.adaptation)
+        submissions["adapted"] = Submission(classes, before.scores[score])
 
     def finish() -> None:
-        (settings.out / FILE_NAMES["adapted"]).unlink(missing_ok=True)  # it would pass as this model's
         for entry, submission in submissions.items():
             write_submission(settings.out / FILE_NAMES[entry], targets, submission)
             say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
         if targets.labels is not None:
-            results["scores"] = {key: separation(targets.labels >= known, values) for key, values in before.scores.items()}
+            results["scores"] = {
+                key: separation(targets.labels >= known, values) for key, values in before.scores.items()
+            }
         _report(targets, submissions, settings, results)
 
     ranks.from_first(finish)

@@ -43,7 +43,10 @@ def feature_batches(
     """This rank's share, as image indices and their (batch, width) features."""
 
     def sample(index: int) -> dict[str, object]:
-        return {"image": centre_crop(image(index), model.config.image_size, model.head_config.crop_ratio), "index": index}
+        return {
+            "image": centre_crop(image(index), model.config.image_size, model.head_config.crop_ratio),
+            "index": index,
+        }
 
     workers = pick_workers(settings.workers, model.device)
     for batch in evaluation_batches(sample, count, settings.batch_size, workers, model.device, title):

@@ -45,7 +45,7 @@ def _resampled_auroc(unknown: np.ndarray, scores: np.ndarray, rng: np.random.Gen
 def subsets(targets: Targets) -> dict[str, np.ndarray]:
     """The first folders in which the paths differ, where those hold further folders and so are not classes."""
     paths = [plain_path(path) for path in targets.paths]
-    shared = os.path.commonprefix(paths).rfind("/") + 1
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (cut back to a whole folder)
     numbers: dict[str, int] = {}
     members = np.array([numbers.setdefault(path[shared:].partition("/")[0], len(numbers)) for path in paths])
     if len(numbers) > MAX_SUBSETS or not any(path.count("/", shared) > 1 for path in paths):

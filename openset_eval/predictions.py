@@ -1,10 +1,12 @@
-"""A model's class, confidence and unknown scores for every target image."""
+"""A model's class and unknown scores for every target image."""
 
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from beit_adapt import ranks
 from beit_adapt.models.networks import Classifier
@@ -18,6 +20,8 @@ class Predictions(NamedTuple):
     classes: np.ndarray
     """Always a known class."""
     scores: dict[str, np.ndarray]
+    features: Tensor | None
+    """Kept only for adaptation."""
 
 
 def predict(
@@ -29,10 +33,13 @@ def predict(
         logits = logits_of(model, features)
         values = logit_scores(logits, known) | (feature_scores(features) if feature_scores else {})
         parts["index"].append(indices)
-        for name, value in (values | {"class": logits[:, :known].argmax(1)}).items():
+        values |= {"class": logits[:, :known].argmax(1)} | ({"features": features} if settings.adapt else {})
+        for name, value in values.items():
             parts[name].append(value.cpu().numpy())
 
     shares = ranks.gathered({name: np.concatenate(batches) for name, batches in parts.items()})
     columns = {name: np.concatenate([share[name] for share in shares if share]) for name in shares[0]}
     order = columns.pop("index").argsort()
-    return Predictions(columns.pop("class")[order], {name: column[order] for name, column in columns.items()})
+    columns = {name: column[order] for name, column in columns.items()}
+    kept = torch.from_numpy(columns.pop("features")) if settings.adapt else None
+    return Predictions(columns.pop("class"), columns, kept)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Output, Positive, Precision, Share, Weight, Whole
+from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Output, Precision, Share, Whole
 from beit_adapt.errors import UserError
 
 LogitScore = Literal["unknown_class", "max_softmax", "max_logit", "energy", "entropy"]
@@ -14,20 +14,12 @@ FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
 class AdaptSettings:
     """Label-free adaptation to the target images."""
 
-    epochs: Count = 3
-    """Passes over the images that count as known."""
-    max_steps: Count = 1000
-    """Upper limit on the steps, for large targets."""
-    batch_size: Count = 16
-    """Images in a step."""
-    lr: Positive = 1e-3
-    """Learning rate of the LayerNorm parameters."""
-    known_share: Share = 0.6
-    """The share of the target, by unknown score, that counts as known."""
-    anchor: Weight = 0.01
-    """How far each step pulls the parameters back to the source's."""
-    seed: Whole = 0
-    """Fixes the order and the augmentation."""
+    rounds: Count = 5
+    """Times that the target's class prototypes are refitted."""
+    prototype_share: Share = 0.7
+    """The prototypes' say in the decision, against the source model's logits."""
+    neighbours: Count = 5
+    """Nearest target images whose classes also count."""
 
 
 @dataclass(kw_only=True)

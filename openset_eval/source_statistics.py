@@ -1,7 +1,7 @@
 """What the feature scores need to know about the source, summed as a stream so that memory does not grow with it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -77,7 +77,10 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
 
     images, file = open_images(source), settings.out / FILE_NAME
     labels, source_key = images.label_map(model.class_names), digest([settings.precision, *images.stamps()])
-    if ranks.from_first(file.exists) and ((stored := _read(file))["model"], stored["source"]) == (model_key, source_key):
+    if ranks.from_first(file.exists) and ((stored := _read(file))["model"], stored["source"]) == (
+        model_key,
+        source_key,
+    ):
         say(f"Reusing {file}.")
         return _restore(stored, model.device)
 
@@ -86,7 +89,7 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
     for indices, features in feature_batches(model, images.image, len(images), settings, "Reading the source"):
         classes = torch.tensor([labels[images.label(index)] for index in indices], device=model.device)
         statistics.add(features, classes, torch.from_numpy(slots[indices]).to(model.device))
-    arrays = {name: ranks.total(part).cpu().numpy() for name, part in statistics._asdict().items()}
+    arrays: dict[str, Any] = {name: ranks.total(part).cpu().numpy() for name, part in statistics._asdict().items()}
 
     def save() -> None:
         with published(file) as draft:

@@ -23,7 +23,9 @@ def show_results(results: dict[str, Any]) -> None:
 
     rows = [row("all", list(entries.values()))]
     rows += [row(name, [entry["subsets"][name] for entry in entries.values()]) for name in first["subsets"]]
-    title = f"{first['images']:,} images, {first['unknown']:,} of them outside the {results['known_classes']:,} known classes"
+    title = (
+        f"{first['images']:,} images, {first['unknown']:,} of them unknown; {results['known_classes']:,} known classes"
+    )
     show_table(title, ["subset", *header, "FPR at\n95% TPR"], rows)
     say("Brackets hold 95% bootstrap intervals.")
     if first["auroc"] is None:

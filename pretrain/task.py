@@ -39,7 +39,7 @@ class PretrainTask(UnlabelledTask):
 
         self.tokenizer = open_tokenizer(settings.tokenizer)
         self.data_identity = digest([self.data_identity, weights_digest(self.tokenizer.encoder)])
-        self.tokenizer.encoder.to(device, memory_format=torch.channels_last)
+        self.tokenizer.encoder.to(device).to(memory_format=torch.channels_last)
         head = TokenHeadConfig(self.tokenizer.config.vocab_size)
         config = replace(start.config, architecture=shape, image_size=(settings.size,) * 2, head=head, class_names=())
         self.model = transfer(start, config, settings.drop_path)

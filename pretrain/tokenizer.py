@@ -39,7 +39,9 @@ class Tokenizer(nn.Module):
         self.config = config
         shape = {"n_hid": config.width, "n_blk_per_group": config.blocks_per_group, "vocab_size": config.vocab_size}
         self.encoder = _with_plain_convolutions(Encoder(**shape).blocks)
-        self.decoder = _with_plain_convolutions(Decoder(n_init=config.code_width, **shape).blocks) if config.has_decoder else None
+        self.decoder = (
+            _with_plain_convolutions(Decoder(n_init=config.code_width, **shape).blocks) if config.has_decoder else None
+        )
 
     def logits(self, images: Tensor, positions: Tensor | None = None) -> Tensor:
         """(batch, tokens, vocabulary), for every token or for those at the (batch, count) indices `positions`."""

@@ -20,7 +20,18 @@ from beit_adapt.models.renaming import rename
 from pretrain.tokenizer import Tokenizer, TokenizerConfig
 
 OPENAI_URL = "https://cdn.openai.com/dall-e"
-ALLOWED = (Encoder, EncoderBlock, Decoder, DecoderBlock, Conv2d, nn.Sequential, nn.ReLU, nn.MaxPool2d, nn.Identity, nn.Upsample)
+ALLOWED = (
+    Encoder,
+    EncoderBlock,
+    Decoder,
+    DecoderBlock,
+    Conv2d,
+    nn.Sequential,
+    nn.ReLU,
+    nn.MaxPool2d,
+    nn.Identity,
+    nn.Upsample,
+)
 PARTS = {"encoder": Encoder, "decoder": Decoder}
 
 

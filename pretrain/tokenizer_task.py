@@ -70,7 +70,11 @@ class TokenizerTask(UnlabelledTask):
         say(f"{results['tokens_used']} of {self.settings.vocab_size} tokens are in use on {self.split}.")
         images = as_float(self.pictured_batch()["image"])
         pairs = zip(images, self.model.paint(self.model(images), self.side), strict=True)
-        save_sheet(folder / "reconstructions.png", ["image", "from its tokens"], [list(map(as_picture, pair)) for pair in pairs])
+        save_sheet(
+            folder / "reconstructions.png",
+            ["image", "from its tokens"],
+            [list(map(as_picture, pair)) for pair in pairs],
+        )
 
 
 def run(settings: TokenizerSettings) -> None:

@@ -46,7 +46,9 @@ def world(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer(world, tmp_path_factory):
     run = tmp_path_factory.mktemp("tokenizer")
-    cli("tokenizer --config tiny --train.steps 1 --train.lr 1e-5 --data", world / "scenes/dusk_val/images", "--out", run)
+    cli(
+        "tokenizer --config tiny --train.steps 1 --train.lr 1e-5 --data", world / "scenes/dusk_val/images", "--out", run
+    )
     return run
 
 
@@ -58,8 +60,26 @@ def trainers(world, tokenizer):
     data = {
         "tokenizer": ["--data", few, "--size", "16"],
         "pretrain": ["--data", few, "--tokenizer", tokenizer, "--size", "32"],
-        "finetune": ["--data", world / "objects/day", "--size", "32", "--high_resolution.size", "48", "--high_resolution.share", "0.34"],
-        "uda": ["--source", scenes / "day", "--target", scenes / "dusk", "--crop", "32", "--feature_distance.classes", "[car]"],
+        "finetune": [
+            "--data",
+            world / "objects/day",
+            "--size",
+            "32",
+            "--high_resolution.size",
+            "48",
+            "--high_resolution.share",
+            "0.34",
+        ],
+        "uda": [
+            "--source",
+            scenes / "day",
+            "--target",
+            scenes / "dusk",
+            "--crop",
+            "32",
+            "--feature_distance.classes",
+            "[car]",
+        ],
     }
     return {name: [name, *common, *map(str, flags)] for name, flags in data.items()}
 
@@ -67,7 +87,12 @@ def trainers(world, tokenizer):
 @pytest.fixture(scope="session")
 def classifier(world, tmp_path_factory):
     run = tmp_path_factory.mktemp("classifier")
-    cli("finetune --config tiny --train.steps 30 --size 32 --high_resolution.size null --data", world / "objects/day", "--out", run)
+    cli(
+        "finetune --config tiny --train.steps 30 --size 32 --high_resolution.size null --data",
+        world / "objects/day",
+        "--out",
+        run,
+    )
     return run
 
 

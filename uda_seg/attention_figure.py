@@ -25,7 +25,9 @@ def query_attention(model: Segmenter, image: Image.Image, pixel: Pixel, block: i
     """The attention of the token at `pixel` over the key grid, averaged over heads."""
     scaled = at_model_scale(image, model).to(model.device)
     if scaled[0].numel() > MAX_WHOLE_PIXELS:
-        raise UserError(f"The figure takes images of up to {MAX_WHOLE_PIXELS:,} pixels at the model's scale. Crop them.")
+        raise UserError(
+            f"The figure takes images of up to {MAX_WHOLE_PIXELS:,} pixels at the model's scale. Crop them."
+        )
     projections = model.encode(scaled[None], keep_projections=True).projections
     if not -len(projections) <= block < len(projections):
         raise UserError(f"--block: {block} is outside this model's {len(projections)} blocks.")

@@ -31,7 +31,9 @@ def attention_loss(student: list[Projection], teacher: list[Projection], from_so
     (batch, height, width) mix mask. Maps are rebuilt in the backward pass, so only one block's exist at a time.
     """
     batch = len(from_source)
-    sides = {grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}}
+    sides = {
+        grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}
+    }
     losses = [
         checkpoint(
             _block_loss,

@@ -57,6 +57,8 @@ def read_class_file(path: Path) -> Coding:
         raise UserError(f"{path}, line {lines[bare[0]]}: '{bare[0]}' has no mask value, though other classes do.")
     _refuse_tables(path, bare)
     if not 2 <= len(names) < IGNORE:
-        raise UserError(f"{path} names {len(names)} class(es), but 2 to {IGNORE - 1} are needed, the background included.")
+        raise UserError(
+            f"{path} names {len(names)} class(es), but 2 to {IGNORE - 1} are needed, the background included."
+        )
     classes = {value: names.index(name) if name in names else IGNORE for value, name in meanings.items()}
     return Coding.from_pairs(tuple(names), tuple(classes.items()))

@@ -54,7 +54,9 @@ class Cropper:
 
     def _window(self, scaled: Size) -> Window:
         height, width = min(self.crop[0], scaled[0]), min(self.crop[1], scaled[1])
-        return Window(scaled, random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width), height, width)
+        return Window(
+            scaled, random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width), height, width
+        )
 
     def _varied_window(self, scaled: Size, mask: np.ndarray) -> tuple[Window, np.ndarray]:
         """Redrawn while one class covers most of it. Also returns its pixels per class."""
@@ -68,9 +70,13 @@ class Cropper:
     def _flip_and_pad(self, *layers: tuple[Tensor, int]) -> list[Tensor]:
         flip = random.random() < 0.5
         padding = 0, self.crop[1] - layers[0][0].shape[-1], 0, self.crop[0] - layers[0][0].shape[-2]
-        return [torch.nn.functional.pad(layer.flip(-1) if flip else layer, padding, value=fill) for layer, fill in layers]
+        return [
+            torch.nn.functional.pad(layer.flip(-1) if flip else layer, padding, value=fill) for layer, fill in layers
+        ]
 
-    def labelled(self, path: Path, label: Path, coding: Coding, wanted: int | None = None, pixels: float = 0) -> list[Tensor]:
+    def labelled(
+        self, path: Path, label: Path, coding: Coding, wanted: int | None = None, pixels: float = 0
+    ) -> list[Tensor]:
         """Image and class numbers. With a `wanted` class, the crop is redrawn until it holds over `pixels` of it."""
         image, mask = read_image(path), read_mask(label, coding)
         scaled = self._scale(image)

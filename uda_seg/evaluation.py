@@ -53,7 +53,12 @@ def score(confusion: Tensor, class_names: tuple[str, ...], unseen_classes: tuple
         if unseen_classes == NOT_IN_SYNTHIA:
             results |= {"miou": results["miou_16"], "class_set": "SYNTHIA's 16 classes"}
     accuracy = 100 * int(hits.sum()) / int(confusion.sum())
-    return results | {"pixel_accuracy": accuracy, "iou": iou, "unseen_classes": unseen_classes, "confusion": confusion.tolist()}
+    return results | {
+        "pixel_accuracy": accuracy,
+        "iou": iou,
+        "unseen_classes": unseen_classes,
+        "confusion": confusion.tolist(),
+    }
 
 
 def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers: int | None) -> Results:

@@ -12,7 +12,8 @@ def feature_distance(student: Tensor, frozen: Tensor, labels: Tensor, classes: T
 
     With no such cell it is 0, and so is its gradient.
     """
-    cover = F.adaptive_avg_pool2d((labels[:, None] == classes[:, None, None]).float(), student.shape[-2:])
+    _, _, rows, columns = student.shape
+    cover = F.adaptive_avg_pool2d((labels[:, None] == classes[:, None, None]).float(), (rows, columns))
     counted = cover.amax(1) >= MIN_COVER
     distances = torch.linalg.vector_norm(student.float() - frozen.float(), dim=1)
     return (distances * counted).sum() / counted.sum().clamp(min=1)

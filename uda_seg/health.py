@@ -42,10 +42,12 @@ class CollapseWatch:
         latest = np.array(shares)
         self.shares = latest if self.shares is None else self.shares + SMOOTHING * (latest - self.shares)
         self.peaks = np.maximum(self.peaks, self.shares)
-        collapsed = set(np.flatnonzero((self.peaks > ESTABLISHED_SHARE) & (self.shares < COLLAPSED_TO * self.peaks)))
+        is_gone = (self.peaks > ESTABLISHED_SHARE) & (self.shares < COLLAPSED_TO * self.peaks)
+        collapsed = set(np.flatnonzero(is_gone).tolist())
         for index in sorted(collapsed - self.collapsed):
+            name = self.class_names[index]
             say(
-                f"Warning: '{self.class_names[index]}' has collapsed in the pseudo-labels, from {self.peaks[index]:.3%} "
+                f"Warning: '{name}' has collapsed in the pseudo-labels: from {self.peaks[index]:.3%} "
                 f"of the pixels to {self.shares[index]:.3%}. If the target holds it, try another --train.seed."
             )
         self.collapsed = collapsed

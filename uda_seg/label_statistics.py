@@ -60,7 +60,7 @@ def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> t
     if len(seen) < 2:
         values = [index for index, total in enumerate(totals.values()) if total] + [IGNORE] * bool(counts[:, -1].any())
         raise UserError(
-            f"The masks in {data.root} hold {'only ' + seen[0] if seen else 'no class'} (values {some(values)}, of which "
+            f"The masks in {data.root} hold {'only ' + seen[0] if seen else 'no class'} (values {some(values)}; "
             f"{IGNORE} is ignored), so there is nothing to learn. If {IGNORE} is a class, say so in the class file: "
             f"'{coding.class_names[0]}: 0' and '{coding.class_names[-1]}: {IGNORE}'."
         )

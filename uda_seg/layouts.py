@@ -33,10 +33,19 @@ class Layout:
 
 
 CITYSCAPES = Layout(
-    "Cityscapes", "leftImg8bit", "gtFine", CITYSCAPES_IDS, (512, 1024), "{split}/", "_leftImg8bit.png", "_gtFine_labelIds.png"
+    "Cityscapes",
+    "leftImg8bit",
+    "gtFine",
+    CITYSCAPES_IDS,
+    (512, 1024),
+    "{split}/",
+    "_leftImg8bit.png",
+    "_gtFine_labelIds.png",
 )
 # The pattern leaves out the clear-weather twins in `<split>_ref`.
-ACDC = Layout("ACDC", "rgb_anon", "gt", TRAIN_IDS, (540, 960), "[^/]+/{split}/", "_rgb_anon.png", "_gt_labelTrainIds.png")
+ACDC = Layout(
+    "ACDC", "rgb_anon", "gt", TRAIN_IDS, (540, 960), "[^/]+/{split}/", "_rgb_anon.png", "_gt_labelTrainIds.png"
+)
 SYNTHIA = Layout("SYNTHIA", "RGB", "GT/LABELS", SYNTHIA_IDS, (760, 1280))
 GTA5 = Layout("GTA5", "images", "labels", CITYSCAPES_IDS, (720, 1280))
 OWN = Layout("own data", "images", "labels")
@@ -103,7 +112,9 @@ class LabelledSplit(ImageSplit):
             wanted = [masks.get(_stem(name), f"{_stem(name)}.png") for name in self.names]
         self.labels = [folder / name for name in wanted]
         if missing := [label for label in self.labels if not label.exists()]:
-            raise UserError(f"{len(missing)} of {len(self)} images in {root} have no mask. Missing: {some(missing, 3)}.")
+            raise UserError(
+                f"{len(missing)} of {len(self)} images in {root} have no mask. Missing: {some(missing, 3)}."
+            )
 
     def coding(self, own: Coding) -> Coding:
         """How to read this set's masks as `own`'s classes. A benchmark's classes are matched by name."""
@@ -112,6 +123,8 @@ class LabelledSplit(ImageSplit):
         if not set(own.class_names) & set(CITYSCAPES_CLASSES):
             raise UserError(f"{self.layout.name} has none of the classes {some(own.class_names)}.")
         indices = {name: index for index, name in enumerate(own.class_names)}
-        classes = {value: indices.get(name, IGNORE) for value, name in zip(self.layout.ids, CITYSCAPES_CLASSES, strict=True)}
+        classes = {
+            value: indices.get(name, IGNORE) for value, name in zip(self.layout.ids, CITYSCAPES_CLASSES, strict=True)
+        }
         coding = Coding(own.class_names, classes | {IGNORE: IGNORE}, in_red_channel=self.layout is SYNTHIA)
         return replace(coding, ignores_other_ids=self.layout is not ACDC)

@@ -84,8 +84,8 @@ def _snap(pixels: np.ndarray, coding: Coding, path: Path) -> np.ndarray:
     gaps = np.abs(colours[:, None] - colours).max(2)[np.triu_indices(len(values), 1)]
     if not values or gaps.min() < MIN_JPEG_GAP:
         raise UserError(
-            f"{path} is a JPEG, which blurs a mask's values; it holds {some(np.unique(pixels).tolist())}. Save the masks "
-            f"as PNG, or give each class a value or colour in the class file, at least {MIN_JPEG_GAP} apart."
+            f"{path} is a JPEG, which blurs a mask's values; it holds {some(np.unique(pixels).tolist())}. Save "
+            f"masks as PNG, or give each class a value or colour in the class file, at least {MIN_JPEG_GAP} apart."
         )
     nearest, least = np.zeros(pixels.shape[:2], np.int32), np.full(pixels.shape[:2], np.inf)
     for value, colour in zip(values, colours, strict=True):
@@ -114,7 +114,9 @@ def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
         return _snap(np.asarray(image.convert("RGB")), coding, path)
     if image.mode in ("1", "LA"):
         bilevel_means_one = image.mode == "1" and IGNORE not in coding.declared and not coding.has_colours
-        image = Image.fromarray(np.asarray(image).astype(bool) * np.uint8(1)) if bilevel_means_one else image.convert("L")
+        image = (
+            Image.fromarray(np.asarray(image).astype(bool) * np.uint8(1)) if bilevel_means_one else image.convert("L")
+        )
     if len(image.getbands()) == 1 and not coding.has_colours:
         return np.asarray(image).astype(np.int32, copy=False) if image.mode in ("I", "F") else np.asarray(image)
     red, green, blue = np.asarray(image.convert("RGB"), dtype=np.int32).transpose(2, 0, 1)

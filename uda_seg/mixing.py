@@ -13,8 +13,6 @@ from uda_seg.settings import AugmentSettings, MaskedConsistencySettings
 BLUR_SIGMAS = 0.15, 1.15
 BLUR_KERNEL = 11  # over four sigmas to each side
 MAX_HUE_TURN = 0.5
-LOG_RANGE = 0.02, 0.98
-MAX_GAMMA = 3.0
 
 
 def class_mix_mask(labels: Tensor) -> Tensor:
@@ -43,12 +41,3 @@ def hide_cells(images: Tensor, mean: Tensor, settings: MaskedConsistencySettings
     cell = settings.cell
     hidden = torch.rand(len(images), 1, -(-height // cell), -(-width // cell), device=images.device) < settings.share
     return torch.where(hidden.repeat_interleave(cell, 2).repeat_interleave(cell, 3)[..., :height, :width], mean, images)
-
-
-def relight(source: Tensor, target: Tensor, real: Tensor, chance: float) -> Tensor:
-    """Bend each colour channel by the gamma that gives it the target image's mean log value."""
-    real = real[:, None]
-    source_log = source.clamp(*LOG_RANGE).log().mean((2, 3), keepdim=True)
-    target_log = (target.clamp(*LOG_RANGE).log() * real).sum((2, 3), keepdim=True) / real.sum((2, 3), keepdim=True)
-    gamma = (target_log / source_log).clamp(1 / MAX_GAMMA, MAX_GAMMA)
-    return torch.where(torch.rand(len(source), 1, 1, 1, device=source.device) < chance, source**gamma, source)

@@ -47,8 +47,6 @@ class AugmentSettings:
     """Share of micro-batches that get blur."""
     source_jitter: Share = 0.0
     """Strength of a jitter of brightness, contrast and saturation on source images. The papers use none."""
-    target_light: Share = 0.0
-    """Share of source images that take on the light and tint of their target image. The papers use 0."""
     zoom: Positive = 1.0
     """Images are scaled by a random factor between 1/zoom and zoom before cropping. The papers use 1."""
 

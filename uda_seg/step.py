@@ -17,7 +17,7 @@ from uda_seg.cross_attention import CrossDomainAttention
 from uda_seg.feature_distance import feature_distance
 from uda_seg.health import health_terms
 from uda_seg.masks import IGNORE
-from uda_seg.mixing import class_mix_mask, disturb_colours, hide_cells, relight
+from uda_seg.mixing import class_mix_mask, disturb_colours, hide_cells
 from uda_seg.perturbations import PERTURBATIONS
 from uda_seg.settings import AdaptationSettings
 from uda_seg.teacher import Teacher
@@ -35,7 +35,9 @@ class AdaptationStep:
         distance = settings.feature_distance
         anchored = adapts and distance.weight > 0 and bool(distance.classes)
         self.frozen = deepcopy(student.backbone).requires_grad_(False).eval() if anchored else None
-        self.anchored_classes = torch.tensor(list(map(student.class_names.index, distance.classes)), device=student.device)
+        self.anchored_classes = torch.tensor(
+            list(map(student.class_names.index, distance.classes)), device=student.device
+        )
 
     def pixel_loss(self, logits: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
         """Eqs. 2 to 4: cross-entropy at the labels' size, divided by all pixels, ignored ones included."""
@@ -56,8 +58,6 @@ class AdaptationStep:
 
         # Section 3.1: the teacher labels the target, and half of the source's classes are pasted over it.
         target = as_float(batch["target"])
-        if settings.augment.target_light:
-            source = relight(source, target, batch["real"], settings.augment.target_light)
         pseudo = self.teacher(target, batch["real"], source if self.matches_attention else None)
         from_source = class_mix_mask(labels)  # M
         mixed = disturb_colours(torch.where(from_source[:, None], source, target), settings.augment)
@@ -70,7 +70,9 @@ class AdaptationStep:
             rule = CrossDomainAttention(len(source), self.t2s, self.s2t, settings.cdac.stop_query_gradient)
             streams = rule.streams
         features = student.encode(torch.cat([source, mixed]), rule, self.matches_attention)
-        levels = dict(zip(streams, zip(*(level.split(len(source)) for level in features.levels), strict=True), strict=True))
+        levels = dict(
+            zip(streams, zip(*(level.split(len(source)) for level in features.levels), strict=True), strict=True)
+        )
 
         # The head runs once for each stream, so that BatchNorm sees one stream at a time.
         logits = {stream: student.decode(list(levels[stream])) for stream in streams}

@@ -19,7 +19,11 @@ def _read_results(run: Path) -> dict[str, Any]:
 
 def _spread(values: list[float | None]) -> dict[str, Any]:
     defined = [value for value in values if value is not None]
-    return {"mean": fmean(defined) if defined else None, "std": stdev(defined) if defined[1:] else None, "runs": len(defined)}
+    return {
+        "mean": fmean(defined) if defined else None,
+        "std": stdev(defined) if defined[1:] else None,
+        "runs": len(defined),
+    }
 
 
 def run(settings: SummarySettings) -> None:
@@ -31,7 +35,12 @@ def run(settings: SummarySettings) -> None:
     split, class_set, names = protocols[0]
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
     overall = _spread([result["miou"] for result in results])
-    rows = [[name, percent(row["mean"]), percent(row["std"]), str(row["runs"])] for name, row in [*classes.items(), ("mIoU", overall)]]
+    rows = [
+        [name, percent(row["mean"]), percent(row["std"]), str(row["runs"])]
+        for name, row in [*classes.items(), ("mIoU", overall)]
+    ]
     show_table(f"{split}, {class_set}", ["class", "mean", "sample std", "runs"], rows)
     if settings.out is not None:
-        write_json(settings.out / "summary.json", {"split": split, "class_set": class_set, "miou": overall, "iou": classes})
+        write_json(
+            settings.out / "summary.json", {"split": split, "class_set": class_set, "miou": overall, "iou": classes}
+        )

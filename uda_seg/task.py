@@ -33,7 +33,9 @@ def build_segmenter(settings: AdaptationSettings, class_names: tuple[str, ...], 
         raise UserError("--head.decoder light needs a ViT, but the backbone is a MiT.")
     inference = head.inference or ("sliding" if isinstance(shape, ViTConfig) else "whole")
     head_config = SegmentHeadConfig(head.decoder, head.channels, inference=inference, **about_data)
-    config = replace(start.config, architecture=shape, image_size=settings.crop_size, head=head_config, class_names=class_names)
+    config = replace(
+        start.config, architecture=shape, image_size=settings.crop_size, head=head_config, class_names=class_names
+    )
     model = transfer(start, config, settings.drop_path)
     assert isinstance(model, Segmenter)
     return model
@@ -46,7 +48,9 @@ class AdaptationTask(Task):
         self.samples, self.data_identity = len(domains.source), domains.identity
         names = domains.coding.class_names
         if strangers := [name for name in settings.feature_distance.classes if name not in names]:
-            raise UserError(f"--feature_distance.classes: {some(strangers)} are not among {some(names)}. Pass [] for none.")
+            raise UserError(
+                f"--feature_distance.classes: {some(strangers)} are not among {some(names)}. Pass [] for none."
+            )
         self.model = build_segmenter(
             settings,
             names,

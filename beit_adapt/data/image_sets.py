@@ -91,7 +91,9 @@ class FolderImages(ImageSet):
 
     def require_labels(self) -> None:
         if len(loose := self.names[self.labels == NO_LABEL]):
-            raise UserError(f"{self.root} needs one sub-folder a class, but these images lie in none: {some(loose, 3)}.")
+            raise UserError(
+                f"{self.root} needs one sub-folder a class, but these images lie in none: {some(loose, 3)}."
+            )
 
     def stamps(self) -> list[object]:
         return [file_stamp(self.path(index)) for index in range(len(self))]

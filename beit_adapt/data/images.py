@@ -51,11 +51,12 @@ def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
     try:
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_IMAGE_BYTES:
             raise DamagedImage(f"{name} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB for an image.")
-        with warnings.catch_warnings(action="ignore"):  # about broken EXIF, and about sizes that we check below
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                yield image
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        # Pillow warns about broken EXIF, and about sizes that are within our limit.
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
     except Image.DecompressionBombError:
         raise DamagedImage(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
@@ -101,4 +102,6 @@ def centre_crop(image: Image.Image, size: tuple[int, int], crop_ratio: float) ->
     down, across = image.height / rows, image.width / columns
     # Only the crop is rendered, so a very long image costs no more than a square one.
     right, bottom = min(image.width, (left + width) * across), min(image.height, (top + height) * down)
-    return to_tensor(image.resize((width, height), Image.Resampling.BICUBIC, (left * across, top * down, right, bottom)))
+    return to_tensor(
+        image.resize((width, height), Image.Resampling.BICUBIC, (left * across, top * down, right, bottom))
+    )

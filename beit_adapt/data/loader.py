@@ -71,7 +71,12 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
 
 def evaluation_batches(
-    sample: Callable[[int], dict[str, Any]], length: int, batch_size: int, workers: int, device: torch.device, title: str
+    sample: Callable[[int], dict[str, Any]],
+    length: int,
+    batch_size: int,
+    workers: int,
+    device: torch.device,
+    title: str,
 ) -> Generator[Batch, None, None]:
     """This rank's share of the batches. The batches are the same for any number of ranks, and none is padded."""
     starts = range(0, length, batch_size)

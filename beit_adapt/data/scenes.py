@@ -71,22 +71,30 @@ def _backdrop(domain: Domain, weather: float, horizon: int, side: int, rng: np.r
     return np.where(rows < horizon, sky, ground + 9 * texture)
 
 
-def draw_scene(domain: Domain, things: Sequence[str], rng: np.random.Generator, weather: float = 0.2) -> tuple[Image.Image, Image.Image]:
-    """An image and its mask. A lone thing is drawn large, near the middle. `weather` is how far light and colours vary."""
-    side = SIDE * OVERSAMPLING
+def draw_scene(
+    domain: Domain, things: Sequence[str], rng: np.random.Generator, weather: float = 0.2
+) -> tuple[Image.Image, Image.Image]:
+    """An image and its mask. A lone thing is drawn large. `weather` is how far light and colours vary."""
+    side, alone = SIDE * OVERSAMPLING, len(things) == 1
     horizon = round(side * rng.uniform(0.45, 0.65))
     canvas = Image.fromarray(_backdrop(domain, weather, horizon, side, rng).clip(0, 255).astype(np.uint8))
     mask = Image.new("L", (side, side), CLASSES.index("sky"))
     mask.paste(CLASSES.index("ground"), (0, horizon, side, side))
     for name, foot in zip(things, np.sort(rng.uniform(0.72, 0.95, len(things))), strict=True):
-        size, middle = (rng.uniform(0.5, 0.7), rng.uniform(0.35, 0.65)) if len(things) == 1 else rng.uniform((0.3, 0.1), (0.5, 0.9))
+        size, middle = rng.uniform((0.5, 0.35), (0.7, 0.65)) if alone else rng.uniform((0.3, 0.1), (0.5, 0.9))
         tint = rng.normal(0, 12, 3)
         for part in THINGS[name]:
-            points = (side * (np.reshape(part.points, (-1, 2)) * size + (middle - size / 2, foot - size))).ravel().tolist()
+            points = (
+                (side * (np.reshape(part.points, (-1, 2)) * size + (middle - size / 2, foot - size))).ravel().tolist()
+            )
             colour = tuple((part.colour + tint).clip(0, 255).astype(int).tolist())
             getattr(ImageDraw.Draw(canvas), part.shape)(points, fill=colour)
             getattr(ImageDraw.Draw(mask), part.shape)(points, fill=CLASSES.index(name) if name in KNOWN else 255)
-    pixels = np.asarray(canvas.reduce(OVERSAMPLING)) * rng.normal(LIGHT[domain], 0.1 * weather) * (1 - weather * rng.uniform(0, 0.4))
+    pixels = (
+        np.asarray(canvas.reduce(OVERSAMPLING))
+        * rng.normal(LIGHT[domain], 0.1 * weather)
+        * (1 - weather * rng.uniform(0, 0.4))
+    )
     pixels += rng.normal(0, SENSOR_NOISE[domain], pixels.shape)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask.resize((SIDE, SIDE), Image.Resampling.NEAREST)
 
@@ -99,7 +107,11 @@ def _save(image: Image.Image, path: Path) -> None:
 def draw_world(root: Path, seed: int, count: int = 400) -> None:
     """Every stage's data, about `count` images a set. Dusk labels exist only for images that nothing trains on."""
     rng = np.random.default_rng(seed)
-    sets: list[tuple[str, Domain, int]] = [("day", "day", count), ("dusk", "dusk", count), ("dusk_val", "dusk", count // 4)]
+    sets: list[tuple[str, Domain, int]] = [
+        ("day", "day", count),
+        ("dusk", "dusk", count),
+        ("dusk_val", "dusk", count // 4),
+    ]
     for folder, domain, scenes in sets:
         for index in range(scenes):
             image, mask = draw_scene(domain, rng.choice(list(KNOWN), rng.integers(2, 4)).tolist(), rng)

@@ -56,4 +56,4 @@ def run(settings: ShardSettings) -> None:
         }
         info = {"format_version": FORMAT_VERSION, "class_names": images.class_names, "splits": {"train": split}}
         write_json(draft / INFO_FILE, info)
-    say(f"Wrote {written} of {len(images)} images, {len(images.class_names)} classes, to {len(lengths)} shards in {settings.out}.")
+    say(f"Wrote {written} of {len(images)} images as {len(lengths)} shard(s) in {settings.out}.")

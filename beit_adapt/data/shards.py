@@ -193,8 +193,8 @@ def open_images(address: str, split: str = "train") -> ImageSet:
         return LocalShards(path.parent, [path.name], split, use_info=False)
     entries = sorted(entry.name for entry in os.scandir(path) if not is_clutter(entry.name))
     folders = [name for name in entries if (path / name).is_dir()]
-    if "train" in folders and (held_out := [name for name in ("val", "validation", "valid", "test") if name in folders]):
-        if len(folders) == 1 + len(held_out):  # splits, not classes
-            return open_images(str(path / ("train" if split == "train" else held_out[0])), split)
+    held_out = [name for name in ("val", "validation", "valid", "test") if name in folders]
+    if held_out and set(folders) == {"train", *held_out}:  # splits, not classes
+        return open_images(str(path / ("train" if split == "train" else held_out[0])), split)
     tars = [name for name in entries if name.endswith(".tar")]
     return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)

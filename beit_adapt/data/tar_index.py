@@ -1,4 +1,4 @@
-"""Where each sample lies in a webdataset tar. Only image bytes and class numbers are ever read; nothing is unpickled."""
+"""Where each sample lies in a webdataset tar. Only images and class numbers are read; nothing is unpickled."""
 
 import tarfile
 from pathlib import Path
@@ -34,7 +34,9 @@ def _scan(path: Path, name: str) -> np.ndarray:
             key = f"{folder}/{base.partition('.')[0]}"  # a key ends at the first dot
             if base.lower().endswith(SUFFIXES):
                 if key in images:
-                    raise UserError(f"{name} has two images for the key '{key.lstrip('/')}'. A key ends at the first dot.")
+                    raise UserError(
+                        f"{name} has two images for the key '{key.lstrip('/')}'. A key ends at the first dot."
+                    )
                 images[key] = member.offset_data, member.size
             elif base.endswith(".cls"):
                 file.seek(member.offset_data)

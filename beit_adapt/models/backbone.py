@@ -72,7 +72,9 @@ class Block(nn.Module):
     def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention) -> tuple[Tensor, Projection]:
+    def forward(
+        self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention
+    ) -> tuple[Tensor, Projection]:
         projection = self.project(rule.projected_streams(tokens), grid, bias)
         attended = rule.attend(projection).transpose(1, 2).flatten(2)
         return self.finish(tokens, attended, grid, rule), projection

@@ -66,7 +66,8 @@ class Pyramid(nn.ModuleList):
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         return [
-            scale(level.contiguous(memory_format=torch.channels_last)) for scale, level in zip(self, levels, strict=True)
+            scale(level.contiguous(memory_format=torch.channels_last))
+            for scale, level in zip(self, levels, strict=True)
         ]
 
 
@@ -88,7 +89,8 @@ class DAFormerHead(nn.Module):
     def forward(self, levels: list[Tensor]) -> Tensor:
         size = levels[0].shape[-2:]
         embedded = (
-            embed(level.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) for embed, level in zip(self.embed, levels, strict=True)
+            embed(level.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            for embed, level in zip(self.embed, levels, strict=True)
         )
         stacked = torch.cat([resize(level, size) for level in embedded], dim=1)
         fused = self.fuse(torch.cat([branch(stacked) for branch in self.branches], dim=1))

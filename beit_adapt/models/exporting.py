@@ -61,14 +61,20 @@ def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[
         "use_shared_rel_pos_bias": shape.relative_positions == "shared",
         "global_pool": "token" if shape.final_norm else "avg",
     }
-    data = {"input_size": [3, *size], "fixed_input_size": True, "interpolation": "bicubic", "crop_pct": _crop_ratio(config)}
+    data = {
+        "input_size": [3, *size],
+        "fixed_input_size": True,
+        "interpolation": "bicubic",
+        "crop_pct": _crop_ratio(config),
+    }
     labels = _labels(config)
     description = {
         "architecture": "beit_base_patch16_224",
         "num_classes": len(labels),
         "label_names": labels,
         "model_args": arguments,
-        "pretrained_cfg": data | {"mean": config.mean, "std": config.std, "num_classes": len(labels), "classifier": "head"},
+        "pretrained_cfg": data
+        | {"mean": config.mean, "std": config.std, "num_classes": len(labels), "classifier": "head"},
     }
     return {CONFIG_FILE: description}, {
         name: tensor for name, tensor in tensors.items() if not name.startswith(("mask_token", "lm_head"))
@@ -78,14 +84,18 @@ def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[
 def _for_transformers(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[Files, Tensors]:
     for block in [name.removesuffix("qkv.weight") for name in tensors if name.endswith("qkv.weight")]:
         parts = tensors.pop(f"{block}qkv.weight").chunk(3)
-        tensors |= {f"{block}{name}.weight": part.clone() for name, part in zip(("query", "key", "value"), parts, strict=True)}
+        tensors |= {
+            f"{block}{name}.weight": part.clone() for name, part in zip(("query", "key", "value"), parts, strict=True)
+        }
     vocabulary = config.head.vocab_size if isinstance(config.head, TokenHeadConfig) else None
     tensors = rename(tensors, [*TRANSFORMERS_RULES, (r"^norm", "layernorm" if vocabulary else "beit.layernorm")])
     height, width = (side * shape.patch_size for side in shape.grid)
     labels = _labels(config)
-    description = {
+    description: dict[str, Any] = {
         "model_type": "beit",
-        "architectures": ["BeitForMaskedImageModeling" if vocabulary else "BeitForImageClassification" if labels else "BeitModel"],
+        "architectures": [
+            "BeitForMaskedImageModeling" if vocabulary else "BeitForImageClassification" if labels else "BeitModel"
+        ],
         "image_size": height if height == width else [height, width],
         "patch_size": shape.patch_size,
         "hidden_size": shape.width,
@@ -117,7 +127,9 @@ def run(settings: ExportSettings) -> None:
     model = load_model(settings.model)
     config, shape = model.config, model.config.architecture
     if not isinstance(shape, ViTConfig) or shape.registers:
-        raise UserError(f"Only a ViT without registers can be written as {settings.format}'s BEiT, and {settings.model} is none.")
+        raise UserError(
+            f"Only a ViT without registers can be written as {settings.format}'s BEiT, and {settings.model} is none."
+        )
     if config.kind == "segmenter":
         say(f"{settings.format} has no such segmentation head, so the backbone is written alone.")
     tensors = (model.backbone if config.kind == "segmenter" else model).state_dict()

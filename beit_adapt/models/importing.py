@@ -149,7 +149,9 @@ def import_weights(path: Path) -> Weights:
             tensors = mit_names(rename(tensors, DAFORMER_RULES) if is_daformer else tensors)
             config, head_prefixes = _import_mit(tensors, hints, is_daformer)
     except (KeyError, ValueError):
-        raise UserError(f"{file} is not a whole BEiT, ViT, DINOv2 or MiT. Its tensors are {some(tensors, 4)}.") from None
+        raise UserError(
+            f"{file} is not a whole BEiT, ViT, DINOv2 or MiT. Its tensors are {some(tensors, 4)}."
+        ) from None
 
     ours, dropped = {}, []
     for name, tensor in tensors.items():

@@ -71,7 +71,8 @@ class Stage(nn.Module):
         width = config.widths[index]
         self.embed = TokenConv(config.widths[index - 1], width, 3, 2, 1) if index else TokenConv(3, width, 7, 4, 3)
         self.blocks = nn.ModuleList(
-            MiTBlock(width, config.heads[index], config.reductions[index], config.mlp_ratio, rate) for rate in drop_paths
+            MiTBlock(width, config.heads[index], config.reductions[index], config.mlp_ratio, rate)
+            for rate in drop_paths
         )
         self.norm = nn.LayerNorm(width, eps=NORM_EPS)
 

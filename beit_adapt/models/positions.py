@@ -35,7 +35,9 @@ def _spline_matrix(old_side: int, new_side: int, device: torch.device) -> Tensor
         matrix = identity[old_reach - new_reach : old_reach + new_reach + 1]  # the knots that are needed, unchanged
     else:
         powers = np.arange(old_reach)
-        gaps = [new_reach] if old_reach == 1 else brentq(lambda r: (r**powers).sum() - new_reach, 0, new_reach) ** powers
+        gaps = (
+            [new_reach] if old_reach == 1 else brentq(lambda r: (r**powers).sum() - new_reach, 0, new_reach) ** powers
+        )
         knots = np.cumsum(gaps)
         matrix = CubicSpline(np.r_[-knots[::-1], 0, knots], identity)(np.arange(-new_reach, new_reach + 1))
     return torch.tensor(matrix, dtype=torch.float32, device=device)

@@ -72,7 +72,9 @@ def rename(tensors: Tensors, rules: Rules) -> Tensors:
 
 
 def unwrap(tensors: Tensors) -> Tensors:
-    return rename({name: tensor for name, tensor in tensors.items() if not re.search(NOT_NEEDED, name)}, [(WRAPPERS, "")])
+    return rename(
+        {name: tensor for name, tensor in tensors.items() if not re.search(NOT_NEEDED, name)}, [(WRAPPERS, "")]
+    )
 
 
 def _stack(tensors: Tensors, parts: str, suffix: str) -> None:

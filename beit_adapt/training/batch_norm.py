@@ -11,7 +11,9 @@ class RunningStatistics:
 
     def __init__(self, model: nn.Module) -> None:
         norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-        self.buffers = [buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None]
+        self.buffers = [
+            buffer for norm in norms for buffer in (norm.running_mean, norm.running_var) if buffer is not None
+        ]
         self.results: list[Tensor] = []
         if self.buffers:
             self.start = torch.cat(self.buffers)

@@ -104,7 +104,9 @@ class Engine:
         groups = self.optimizer.param_groups
         if not self.train.zero_stage:
             return {self.names[parameter]: parameter for group in groups for parameter in group["params"]}
-        return {f"rank{ranks.rank()}of{ranks.count()}.{index}": group["params"][0] for index, group in enumerate(groups)}
+        return {
+            f"rank{ranks.rank()}of{ranks.count()}.{index}": group["params"][0] for index, group in enumerate(groups)
+        }
 
     def state(self) -> dict[str, Tensor]:
         """Call on all ranks."""

@@ -99,7 +99,7 @@ class Trainer:
         if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
-                "changed the weights, and the saved states are intact. Try a lower --train.lr or a wider --train.precision."
+                "changed the weights, and the saved states are intact. Try a lower --train.lr."
             )
         self.task.review(terms)
         return f"loss {terms['loss'] or float('nan'):.4g}" + (f", {skipped} steps skipped" if skipped else "")
@@ -146,7 +146,8 @@ class Trainer:
     def finish(self) -> None:
         """The model goes first, so that a fault in the validation set cannot cost it."""
         model, folder = self.task.model, self.folder
-        ranks.from_first(lambda: folder.model.exists() or write_folder(folder.model, model.config, model.state_dict()))
+        if not ranks.from_first(folder.model.exists):
+            ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
         results = self.evaluate() | {"steps": self.step, "skipped_steps": int(self.tally.skipped)}
         with self.evaluating():
             ranks.from_first(lambda: self.task.finish(folder.path, results))

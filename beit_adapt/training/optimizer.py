@@ -25,7 +25,9 @@ def build_optimizer(task: Task, phase: Phase) -> torch.optim.AdamW:
     train = phase.train
     layers = task.model.backbone.layers() if hasattr(task.model, "backbone") else []
     scales = {
-        parameter: train.layer_decay ** (len(layers) - index) for index, layer in enumerate(layers) for parameter in layer
+        parameter: train.layer_decay ** (len(layers) - index)
+        for index, layer in enumerate(layers)
+        for parameter in layer
     }
     groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in task.model.named_parameters():

@@ -3,7 +3,6 @@
 import fcntl
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import IO, Any
 
 import yaml
@@ -16,7 +15,7 @@ from beit_adapt.training.states import States
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

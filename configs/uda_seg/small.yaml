@@ -1,15 +1,27 @@
+# Your own few hundred images with DINOv2-small, in minutes on a CPU. Ours: see docs/figures.md for what it scores.
+#   python uda_seg/train.py --config small --source DIR --target DIR --classes FILE --out RUN
 backbone: facebook/dinov2-small
 crop: 224
 source_size: 540
 drop_path: 0.0
-class_balance: 0.6
-head: {decoder: light, channels: 64}
-rare_classes: {temperature: 0.1}
-augment: {source_jitter: 0.4}
-teacher: {momentum: 0.99, threshold: 0.7}
+class_balance: 0.6  # a run this short never gets to the small classes without it
+head:
+  decoder: light
+  channels: 64
+rare_classes:
+  temperature: 0.1
+augment:
+  source_jitter: 0.4
+teacher:
+  start: 0.6  # earlier pseudo-labels are not worth their cost
+  momentum: 0.99
+  threshold: 0.7
+mic:
+  enabled: true
+  share: 0.5
 train:
-  steps: 250
-  lr: 3.0e-5
+  steps: 800
+  lr: 5.0e-5
   head_lr_scale: 60
   layer_decay: 0.85
   warmup: 0.05

@@ -25,7 +25,12 @@ def test_every_recipe_loads_by_name(command, recipe):
 def test_recipes_hold_the_papers_numbers():
     uda = settings_for("uda --config table4_row2", REQUIRED["uda"], "--out unused")
     assert (uda.cdac.t2s, uda.cdac.s2t, uda.cdac.attention_weight, uda.teacher.margins) == (True, False, 0, (15, 120))
-    assert (uda.train.steps, uda.train.warmup * 40_000, uda.train.lr, uda.train.head_lr_scale) == (40_000, 1500, 6e-5, 10)
+    assert (uda.train.steps, uda.train.warmup * 40_000, uda.train.lr, uda.train.head_lr_scale) == (
+        40_000,
+        1500,
+        6e-5,
+        10,
+    )
     pretrain = settings_for("pretrain --config beit_b --data . --out unused --train.batch_size 512").train
     assert (pretrain.total_steps(1024), pretrain.peak_lr, pretrain.clip) == (1600, 1.5e-3 / 4, 3)
 

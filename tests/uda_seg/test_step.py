@@ -65,7 +65,9 @@ def test_step_reproduces_the_released_code(weighting, tmp_path, monkeypatch):
             for name, tensor in stored.items()
             if name.startswith(prefix)
         }
-        torch.save({"meta": {"iter": 1}, "state_dict": tensors | {"ema_model.x": torch.zeros(1)}}, tmp_path / "latest.pth")
+        torch.save(
+            {"meta": {"iter": 1}, "state_dict": tensors | {"ema_model.x": torch.zeros(1)}}, tmp_path / "latest.pth"
+        )
         return tmp_path / "latest.pth"
 
     student = load_model(as_checkpoint("student.")).train()
@@ -87,7 +89,9 @@ def test_step_reproduces_the_released_code(weighting, tmp_path, monkeypatch):
     found = done.terms | {"total": done.loss}
     assert {name: found[name].item() for name in expected} == pytest.approx(expected, rel=1e-5)
     gradients = import_weights(as_checkpoint(f"grad_{weighting}.")).tensors
-    ours, theirs = zip(*((p.grad.flatten(), gradients[name].flatten()) for name, p in student.named_parameters()), strict=True)
+    ours, theirs = zip(
+        *((p.grad.flatten(), gradients[name].flatten()) for name, p in student.named_parameters()), strict=True
+    )
     assert relative_error(torch.cat(ours), torch.cat(theirs)) < 1e-3
 
 
@@ -135,7 +139,9 @@ def test_cross_streams_of_equal_images_are_self_attention(family, t2s, s2t):
 @pytest.mark.parametrize("family", SHAPES)
 def test_one_cross_stream_is_the_same_without_the_other(family):
     student, images = small_segmenter(family), torch.rand(4, 3, 64, 96)
-    both, t2s, s2t = (student.encode(images, CrossDomainAttention(2, *on, True)).tokens for on in ((1, 1), (1, 0), (0, 1)))
+    both, t2s, s2t = (
+        student.encode(images, CrossDomainAttention(2, *on, True)).tokens for on in ((1, 1), (1, 0), (0, 1))
+    )
     torch.testing.assert_close(torch.cat([t2s, s2t[4:]]), both, atol=1e-4, rtol=1e-4)
 
 
@@ -191,7 +197,9 @@ def test_padding_gets_no_weight_and_is_not_counted():
 
 def test_perturbations():
     q, k = torch.randn(2, 2, 3, 40, 8)
-    maps = PERTURBATIONS["random"]().attend(Projection(q, k, torch.eye(40).expand(2, 3, 40, 40), None, (5, 8), (5, 8), 0))
+    maps = PERTURBATIONS["random"]().attend(
+        Projection(q, k, torch.eye(40).expand(2, 3, 40, 40), None, (5, 8), (5, 8), 0)
+    )
     noise = 2 * maps - (q @ k.mT / 8**0.5).softmax(-1)
     torch.testing.assert_close(noise.sum(-1), torch.ones(2, 3, 40))
     assert noise.min() > 0 and noise.log().diff().std() < noise.log().std()  # a smooth distribution

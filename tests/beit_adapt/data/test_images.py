@@ -78,7 +78,9 @@ def test_a_subset_of_imagenet_is_not_renumbered(tmp_path):
     for wnid in ("n01443537", "n15075141"):
         save(noise(4, 4), tmp_path / wnid / "x.JPEG")
     images = open_images(str(tmp_path))
-    assert images.label_map(imagenet_wnids()) == images.label_map([f"name {index}" for index in range(1000)]) == [1, 999]
+    assert (
+        images.label_map(imagenet_wnids()) == images.label_map([f"name {index}" for index in range(1000)]) == [1, 999]
+    )
     with pytest.raises(UserError, match="classes that the model lacks"):
         images.label_map(["cat", "dog"])
 
@@ -94,7 +96,7 @@ def test_centre_crop_is_torchvisions(size):
     image = Image.fromarray(noise(*size))
     resized = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image)
     expected = transforms.PILToTensor()(transforms.CenterCrop(224)(resized))
-    assert (centre_crop(image, (224, 224), 0.875).int() - expected).abs().max() <= 2
+    assert (centre_crop(image, (224, 224), 0.875).int() - expected).abs().float().mean() < 0.5  # rounding alone
 
 
 def test_jitter_changes_both_views_alike_and_each_image_differently():

@@ -37,7 +37,9 @@ def write_tar(path, members):
 
 
 def labelled(numbers):
-    return {f"{n}.{ending}": content for n in numbers for ending, content in (("png", png(n)), ("cls", b"%d" % (n % 2)))}
+    return {
+        f"{n}.{ending}": content for n in numbers for ending, content in (("png", png(n)), ("cls", b"%d" % (n % 2)))
+    }
 
 
 def contents(images):
@@ -70,7 +72,11 @@ def test_timms_layout(tmp_path):
     for split, name, numbers in [("train", "train-0000", [1, 2, 3]), ("validation", "validation-00", [4])]:
         members = {key.replace(".png", ".jpg"): value for key, value in labelled(numbers).items()}
         write_tar(tmp_path / f"imagenet1k-{name}.tar", members | {f"{numbers[0]}.json": b"{}"})
-        splits[split] = {"num_samples": len(numbers), "filenames": [f"imagenet1k-{name}.tar"], "shard_lengths": [len(numbers)]}
+        splits[split] = {
+            "num_samples": len(numbers),
+            "filenames": [f"imagenet1k-{name}.tar"],
+            "shard_lengths": [len(numbers)],
+        }
     (tmp_path / "_info.json").write_text(json.dumps({"name": "imagenet1k", "splits": splits}))
     for _ in ("with the list", "without it"):
         train, val = open_images(str(tmp_path)), open_images(str(tmp_path), "validation")
@@ -79,7 +85,9 @@ def test_timms_layout(tmp_path):
 
 
 @given(
-    st.dictionaries(st.text("abé _/-", min_size=1, max_size=130).map(lambda key: f"x{key}x"), st.integers(0, 255), min_size=1),
+    st.dictionaries(
+        st.text("abé _/-", min_size=1, max_size=130).map(lambda key: f"x{key}x"), st.integers(0, 255), min_size=1
+    ),
     st.sampled_from(["png", "JPEG", "rgb.jpg"]),
     st.booleans(),
 )
@@ -113,7 +121,9 @@ def test_shards_are_checked_against_their_list(world, tmp_path):
 def test_a_missing_class_stops_only_training_that_needs_it(tmp_path):
     write_tar(tmp_path / "a.tar", labelled(range(3)) | {"9.png": png(9)})
     assert len(open_images(str(tmp_path))) == 4
-    assert "Sample 3 of a.tar has no .cls" in refusal("finetune --config tiny --data", tmp_path, "--out", tmp_path / "run")
+    assert "Sample 3 of a.tar has no .cls" in refusal(
+        "finetune --config tiny --data", tmp_path, "--out", tmp_path / "run"
+    )
 
 
 def test_pickle_members_are_never_opened(tmp_path):

@@ -7,14 +7,14 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from beit_adapt import load_model
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig
 from beit_adapt.models.networks import Network
 from beit_adapt.models.transfer import open_backbone
-from tests.support import Payload, cli, noise, randomized
+from tests.support import ROOT, Payload, cli, noise, randomized
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 96, "image_size": 48}
 TIMM_SMALL = {"img_size": 48, "embed_dim": 128, "depth": 2, "num_heads": 2, "num_classes": 7}
@@ -37,7 +37,10 @@ def masked_beit(**positions):
 
 @pytest.mark.parametrize(
     "positions",
-    [{"use_shared_relative_position_bias": True}, {"use_absolute_position_embeddings": True, "layer_scale_init_value": 0.0}],
+    [
+        {"use_shared_relative_position_bias": True},
+        {"use_absolute_position_embeddings": True, "layer_scale_init_value": 0.0},
+    ],
 )
 def test_masked_beit_matches_transformers_in_and_out(positions, tmp_path):
     theirs = masked_beit(**positions)
@@ -85,7 +88,10 @@ def test_classifiers_match_transformers_in_and_out(build, tmp_path):
 @pytest.mark.parametrize("name", ["beit_base_patch16_224", "vit_base_patch16_224", "vit_small_patch14_reg4_dinov2"])
 def test_timm_files_match_timm(name, tmp_path):
     side = 42 if "patch14" in name else 48
-    theirs, images = randomized(timm.create_model(name, **TIMM_SMALL | {"img_size": side})), torch.rand(2, 3, side, side)
+    theirs, images = (
+        randomized(timm.create_model(name, **TIMM_SMALL | {"img_size": side})),
+        torch.rand(2, 3, side, side),
+    )
     save_file(theirs.state_dict(), tmp_path / "weights.safetensors")
     ours = load_model(tmp_path / "weights.safetensors")
     close(ours(images), theirs(ours.normalize(images)))
@@ -94,7 +100,10 @@ def test_timm_files_match_timm(name, tmp_path):
 @pytest.mark.parametrize(("container", "prefix"), [("model", ""), ("module", "module."), ("state_dict", "backbone.")])
 def test_microsofts_pretrained_layout(container, prefix, tmp_path):
     options = {"use_rel_pos_bias": False, "use_shared_rel_pos_bias": True, "global_pool": "token", "num_classes": 0}
-    theirs, head = randomized(timm.create_model("beit_base_patch16_224", **TIMM_SMALL | options)), torch.nn.Linear(128, 50)
+    theirs, head = (
+        randomized(timm.create_model("beit_base_patch16_224", **TIMM_SMALL | options)),
+        torch.nn.Linear(128, 50),
+    )
     tensors = theirs.state_dict() | head.state_dict(prefix="lm_head.") | {"mask_token": torch.randn(1, 1, 128)}
     tensors["rel_pos_bias.relative_position_index"] = torch.zeros(10, 10)
     content = {container: {prefix + name: value for name, value in tensors.items()}, "args": argparse.Namespace(lr=0.1)}
@@ -130,12 +139,10 @@ def test_mit_matches_transformers(kind, tmp_path):
 @pytest.fixture
 def mit_file(tmp_path):
     """As NVIDIA's mit_b*.pth: the encoder's own names, and an ImageNet head."""
-    from safetensors.torch import load_file
-
-    from tests.support import ROOT
-
     stored = load_file(ROOT / "tests/reference/cdac_step.safetensors")
-    tensors = {name.removeprefix("frozen.backbone."): value for name, value in stored.items() if name.startswith("frozen.")}
+    tensors = {
+        name.removeprefix("frozen.backbone."): value for name, value in stored.items() if name.startswith("frozen.")
+    }
     torch.save(tensors | {"head.weight": torch.zeros(1000, 32), "head.bias": torch.zeros(1000)}, tmp_path / "mit.pth")
     return tmp_path / "mit.pth"
 
@@ -162,7 +169,11 @@ def test_a_missing_tensor_is_never_left_at_its_initial_value(name, mit_file):
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "cut short"), (b"<!DOCTYPE html><html>", "holds text"), (b"--2027-01-01 10:00:00--  https://", "holds text")],
+    [
+        (None, "cut short"),
+        (b"<!DOCTYPE html><html>", "holds text"),
+        (b"--2027-01-01 10:00:00--  https://", "holds text"),
+    ],
 )
 def test_broken_downloads_are_named(suffix, content, cause, mit_file):
     path = mit_file.with_suffix(suffix)

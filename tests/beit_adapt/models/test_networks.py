@@ -26,7 +26,9 @@ def count(module):
 
 def test_parameter_counts():
     with torch.device("meta"):
-        beit = build_network(ModelConfig(replace(ARCHITECTURES["beit_b"], mask_token=True), (224, 224), TokenHeadConfig(8192)))
+        beit = build_network(
+            ModelConfig(replace(ARCHITECTURES["beit_b"], mask_token=True), (224, 224), TokenHeadConfig(8192))
+        )
         daformer = build_network(ModelConfig(ARCHITECTURES["mit_b5"], (512, 512), SegmentHeadConfig(), ("class",) * 19))
     assert (count(beit), count(daformer.backbone), count(daformer.head)) == (91_965_776, 81_443_008, 3_712_275)
 
@@ -51,7 +53,9 @@ def geometric_knots(old, new):
 def test_table_resize_is_scipys_cubic_spline(old, new):
     table = torch.randn(table_rows((old, old)), 2)
     resized = resize_table(table, (old, old), new)
-    spline = RectBivariateSpline(*(geometric_knots(old, side) for side in new), table[:-3, 1].view(2 * old - 1, -1).double())
+    spline = RectBivariateSpline(
+        *(geometric_knots(old, side) for side in new), table[:-3, 1].view(2 * old - 1, -1).double()
+    )
     expected = spline(*(np.arange(1 - side, side) for side in new))
     np.testing.assert_allclose(resized[:-3, 1], expected.ravel(), atol=1e-4)
     assert torch.equal(resized[-3:], table[-3:])
@@ -60,7 +64,9 @@ def test_table_resize_is_scipys_cubic_spline(old, new):
 @pytest.mark.parametrize("dilation", [6, 12, 18])
 def test_sub_grid_convolution_is_the_dilated_one(dilation):
     conv, inputs = DilatedDepthwise(5, dilation), torch.randn(2, 5, 23, 40)
-    torch.testing.assert_close(conv(inputs), F.conv2d(inputs, conv.weight, padding=dilation, dilation=dilation, groups=5))
+    torch.testing.assert_close(
+        conv(inputs), F.conv2d(inputs, conv.weight, padding=dilation, dilation=dilation, groups=5)
+    )
 
 
 @pytest.mark.parametrize("name", ["beit_tiny", "mit_b0"])

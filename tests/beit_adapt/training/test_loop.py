@@ -7,6 +7,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.hardware import require_kernels
@@ -98,7 +99,9 @@ def test_saving_by_time(trainers, tmp_path):
     assert len(os.listdir(tmp_path / "state")) == 6
 
 
-@pytest.mark.parametrize("flags", ["--train.precision fp32", "--train.precision bf16 --train.clip 1", "--train.zero_stage 2"])
+@pytest.mark.parametrize(
+    "flags", ["--train.precision fp32", "--train.precision bf16 --train.clip 1", "--train.zero_stage 2"]
+)
 def test_a_non_finite_step_changes_nothing_and_is_counted(flags, trainers, tmp_path, monkeypatch):
     spoil_steps({2}, monkeypatch)
     command = [*trainers["uda"], *flags.split(), "--out", tmp_path]
@@ -128,7 +131,10 @@ def test_fp16_recovers_from_an_overflow_and_saves_its_scale(trainers, tmp_path, 
             yield done._replace(loss=done.loss * (1e4 if step == 1 else 0.01))
 
     monkeypatch.setattr(FinetuneTask, "passes", overflowing)
-    command = [*trainers["finetune"], *"--high_resolution.size null --train.clip 0.01 --train.log_every 1 --out".split()]
+    command = [
+        *trainers["finetune"],
+        *["--high_resolution.size", "null", "--train.clip", "0.01", "--train.log_every", "1", "--out"],
+    ]
     cli(command, tmp_path / "unbroken", "--train.precision fp16")
     run_until(3, monkeypatch, command, tmp_path / "run", "--train.precision fp16")
     cli(command, tmp_path / "run", "--train.precision fp16")
@@ -142,9 +148,13 @@ def test_fp16_recovers_from_an_overflow_and_saves_its_scale(trainers, tmp_path, 
 
 @pytest.mark.parametrize("flags", ["--train.precision fp32", "--train.precision fp16", "--train.zero_stage 1"])
 def test_clipping_reaches_the_optimiser_unscaled(flags, trainers, tmp_path):
-    cli(trainers["pretrain"], flags, "--train.steps 1 --train.clip 0.001 --out", tmp_path)
-    moments = torch.cat([value.flatten() for name, value in last_state(tmp_path).items() if name.endswith("exp_avg")])
-    assert moments.norm().item() == pytest.approx(0.1 * 0.001, rel=1e-3)
+    cli(trainers["pretrain"], flags, "--train.clip 0.001 --train.save_every 1 --train.keep_states 6 --out", tmp_path)
+    saved = map(load_file, sorted(tmp_path.glob("state/*/state.safetensors")))
+    norms = (
+        torch.cat([v.flatten() for name, v in state.items() if name.endswith("exp_avg")]).norm() for state in saved
+    )
+    # The first moment after the first step that is taken; fp16 skips some while it finds its scale.
+    assert next(filter(None, norms)).item() == pytest.approx(0.1 * 0.001, rel=1e-3)
 
 
 def test_accumulating_equals_one_large_micro_batch(trainers, tmp_path):
@@ -162,13 +172,22 @@ def test_damaged_images_are_replaced_up_to_a_share(trainers, world, tmp_path, ca
     assert capsys.readouterr().err.count("0003.png cannot be read") == 1
     assert "0003.png cannot be read" in refusal(trainers["pretrain"], "--val", data, "--out", tmp_path / "val")
     (data / "0004.png").write_bytes(b"")
-    assert "2 of 12 training images" in refusal(trainers["pretrain"], "--data", data, "--train.workers 1 --out", tmp_path / "two")
+    assert "2 of 12 training images" in refusal(
+        trainers["pretrain"], "--data", data, "--train.workers 1 --out", tmp_path / "two"
+    )
 
 
 def test_dry_run_reports_and_writes_nothing(trainers, tmp_path, capsys):
     cli(trainers["finetune"], "--dry_run true --train.lr_batch_size 8 --out", tmp_path / "run")
     said = capsys.readouterr().out
-    for fact in ("global batch of 4", "rate 0.001: 0.002 at batch 8", "Disk:", "Memory:", "Steps 4 to 6", "Expected time"):
+    for fact in (
+        "global batch of 4",
+        "rate 0.001: 0.002 at batch 8",
+        "Disk:",
+        "Memory:",
+        "Steps 4 to 6",
+        "Expected time",
+    ):
         assert fact in said
     assert not (tmp_path / "run").exists()
 

@@ -1,0 +1,79 @@
+import csv
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from beit_adapt import load_model, segmenting
+from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
+from beit_adapt.models.networks import Segmenter, as_float
+from beit_adapt.prediction import masks_for
+from beit_adapt.segmenting import sliding_logits, window_starts
+from tests.support import cli, noise, refusal, save
+
+
+class ByColour(Segmenter):
+    """Calls each pixel by its strongest channel, so that the right mask is known."""
+
+    def forward(self, images):
+        return as_float(images)
+
+
+def test_windows_overlap_by_half_and_end_at_the_edge():
+    assert [window_starts(length, 512) for length in (100, 512, 1024, 900)] == [[0], [0], [0, 256, 512], [0, 256, 388]]
+
+
+def test_overlapping_windows_are_averaged():
+    window_mean = lambda windows: windows.mean((2, 3), keepdim=True).expand_as(windows)  # noqa: E731
+    logits = sliding_logits(window_mean, torch.arange(6.0).view(1, 1, 6), (4, 4))
+    assert logits.flatten().tolist() == [1.5, 1.5, 2.5, 2.5, 3.5, 3.5]
+
+
+@pytest.mark.parametrize("inference", ["whole", "sliding"])
+@pytest.mark.parametrize("size", [(1052, 1914), (767, 1023), (33, 47), (200, 90)])
+def test_masks_line_up_with_the_upright_image(size, inference, tmp_path, monkeypatch):
+    monkeypatch.setattr(segmenting, "LOGITS_AT_ONCE", 1_600_000)
+    head = SegmentHeadConfig(channels=4, shorter_side=120, inference=inference)
+    model = ByColour(ModelConfig(ARCHITECTURES["beit_tiny"], (128, 96), head, ("r", "g", "b")))
+    truth = np.zeros(size, np.uint8)
+    truth[: size[0] // 3], truth[:, : size[1] // 4] = 1, 2
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = save(
+        np.rot90(np.eye(3, dtype=np.uint8)[truth] * 255).copy(), tmp_path / "turned.jpg", exif=exif, subsampling=0
+    )
+    (mask,) = masks_for(model, [path], workers=0)
+    assert mask.shape == size and (mask == truth).mean() > 0.99
+
+
+def test_predict_writes_one_mask_for_each_image(segmenter, tmp_path):
+    image = Image.fromarray(noise(33, 47))
+    files = {
+        "a.jpg": image.convert("CMYK"),
+        "a.png": image.convert("RGBA"),
+        "deep/b c.png": image.convert("L").convert("I;16"),
+    }
+    for name, content in files.items():
+        save(content, tmp_path / "images" / name)
+    cli("predict", segmenter, tmp_path / "images", "--out", tmp_path / "out")
+    for name in ("a.jpg.png", "a.png.png", "deep/b c.png"):
+        mask = Image.open(tmp_path / "out" / name)
+        assert (mask.mode, mask.size) == ("L", (47, 33)) and np.max(mask) < 6
+    assert "mix with the images" in refusal("predict", segmenter, tmp_path / "images", "--out", tmp_path / "images")
+
+
+def test_predict_tables_a_classifiers_answers_as_text(classifier, tmp_path):
+    pixels = noise(32, 32)
+    save(pixels, tmp_path / "images/=cmd().png")
+    cli("predict", classifier, tmp_path / "images", "--precision fp32 --out", tmp_path)
+    (row,) = csv.DictReader((tmp_path / "predictions.csv").open())
+    model = load_model(classifier)
+    assert row["path"] == "'=cmd().png" and row["name"] == model.class_names[int(row["class"])]
+    assert 0.25 <= float(row["confidence"]) <= 1
+
+
+def test_the_wrong_kind_of_model_is_named(classifier, tokenizer, world, tmp_path):
+    data = world / "scenes/dusk_val"
+    assert "holds a classifier, but a segmenter" in refusal("evaluate", classifier, data, "--out", tmp_path)
+    assert "holds a tokenizer, but a model" in refusal("predict", tokenizer, data, "--out", tmp_path)

@@ -1,0 +1,46 @@
+"""Runs several command lines in one launch, since a launch costs far more than a tiny run.
+
+Each rank leaves its own weights beside each run, and a command may ask its last rank to send itself TERM at a step.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from beit_adapt import ranks
+from beit_adapt.cli import run_command
+from beit_adapt.errors import Stopped
+from beit_adapt.training.loop import Trainer
+
+take_step = Trainer.take_step
+
+
+def run(arguments, stop_at=None, spoil_at=None):
+    def observed(trainer, engine, phase, batches):
+        is_last_rank = ranks.rank() == ranks.count() - 1
+        if is_last_rank and trainer.step + 1 == stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if is_last_rank and trainer.step == spoil_at:
+            batches = (batch | {"source": batch["source"] * float("nan")} for batch in batches)
+        take_step(trainer, engine, phase, batches)
+        modules = trainer.task.modules().items()
+        tensors = {
+            f"{part}/{name}": value.contiguous()
+            for part, module in modules
+            for name, value in module.state_dict().items()
+        }
+        save_file(tensors, f"{trainer.folder.path}.rank{ranks.rank()}")
+
+    Trainer.take_step = observed
+    with suppress(Stopped):
+        run_command(arguments)
+
+
+if __name__ == "__main__":
+    for job in json.loads(Path(sys.argv[-1]).read_text()):
+        run(**job)

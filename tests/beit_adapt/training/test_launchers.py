@@ -1,0 +1,234 @@
+"""Real processes: launchers, several ranks and nodes, signals and kills."""
+
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from beit_adapt.training.states import States
+from benchmarks.kills import compare
+from tests.beit_adapt.training.test_loop import run_until
+from tests.support import (
+    BIN,
+    ROOT,
+    assert_identical,
+    cli,
+    free_port,
+    last_state,
+    refusal,
+    relative_error,
+    results,
+    words,
+)
+
+DRIVER = Path(__file__).with_name("on_each_rank.py")
+TRAINERS = ["tokenizer", "pretrain", "finetune", "uda"]
+FP32 = ["--train.precision", "fp32"]
+ENDLESS = "--train.steps 100000 --train.workers 1 --train.save_every 3"
+PATIENCE = 240
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process")
+
+
+@contextmanager
+def launched(*commands):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    processes = [psutil.Popen(words(*command), env=environment, cwd=ROOT) for command in commands]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def torchrun_nodes(*command):
+    where = f"--nnodes 2 --nproc_per_node 1 --master_addr 127.0.0.1 --master_port {free_port()}"
+    return [[BIN / "torchrun", where, f"--node_rank {node}", *command] for node in range(2)]
+
+
+@pytest.fixture(scope="module")
+def two_nodes(trainers, classifier, world, tmp_path_factory):
+    """Everything that needs two ranks, in one launch of two DeepSpeed nodes on loopback."""
+    out = tmp_path_factory.mktemp("two_nodes")
+    val = {"finetune": ["--val", world / "objects/day"], "uda": ["--val", world / "scenes/dusk_val"]}
+    jobs = []
+
+    def job(name, *parts, **options):
+        jobs.append({"arguments": words(*parts, "--out", out / name), **options})
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name in TRAINERS:
+            job(f"{name}_step", trainers[name], FP32, stop_at=1)
+            job(f"{name}_halfway", trainers[name], FP32, stop_at=3)
+            run_until(3, monkeypatch, trainers[name], FP32, "--out", out / f"{name}_continued")
+            job(f"{name}_continued", trainers[name], FP32, val.get(name, []))
+    for stage in (1, 2):
+        job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", stop_at=3)
+        job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
+    job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
+    for stage in (0, 2):
+        job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
+    job(
+        "visda",
+        "visda --batch_size 7 --model",
+        classifier,
+        "--list",
+        world / "objects/dusk.txt",
+        "--source",
+        world / "objects/day",
+    )
+    (out / "jobs.json").write_text(json.dumps(jobs))
+
+    (out / "hostfile").write_text("first slots=1\nsecond slots=1\n")
+    where = "--hostfile", out / "hostfile", f"--no_ssh --master_addr 127.0.0.1 --master_port {free_port()}"
+    with launched(
+        *([BIN / "deepspeed", *where, f"--node_rank {node}", DRIVER, out / "jobs.json"] for node in range(2))
+    ) as nodes:
+        assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
+    return out
+
+
+def joined(state, ending=""):
+    return torch.cat(
+        [value.flatten() for name, value in state.items() if name.endswith(ending) and value.is_floating_point()]
+    )
+
+
+def check_update(trainer, trainers, out, tmp_path, monkeypatch):
+    run_until(1, monkeypatch, trainers[trainer], FP32, "--out", tmp_path / "step")
+    one, two = last_state(tmp_path / "step"), last_state(out / f"{trainer}_step")
+    assert relative_error(joined(two, "exp_avg"), joined(one, "exp_avg")) < 1e-5  # a tenth of the gradient
+    assert relative_error(joined(two), joined(one)) < 1e-5
+
+
+def check_moving_between_ranks(trainer, trainers, out, tmp_path):
+    cli(trainers[trainer], FP32, "--out", tmp_path / "unbroken")
+    cli(trainers[trainer], FP32, "--out", out / f"{trainer}_halfway")
+    for run in ("halfway", "continued"):
+        assert (
+            relative_error(joined(last_state(out / f"{trainer}_{run}")), joined(last_state(tmp_path / "unbroken")))
+            < 1e-4
+        )
+
+
+def test_two_nodes_train_as_one_rank_does(two_nodes, trainers, tmp_path, monkeypatch):
+    for trainer in TRAINERS:
+        check_update(trainer, trainers, two_nodes, tmp_path / trainer, monkeypatch)
+        check_moving_between_ranks(trainer, trainers, two_nodes, tmp_path / trainer)
+    for stage in (1, 2):
+        ours, plain = (
+            load_file(run / "model/model.safetensors")
+            for run in (two_nodes / f"zero{stage}", tmp_path / "uda/unbroken")
+        )
+        assert relative_error(joined(ours), joined(plain)) < 1e-4
+    assert "needs its 2 rank(s)" in refusal(
+        trainers["pretrain"], "--train.zero_stage 1 --out", two_nodes / "zero_halfway"
+    )
+
+
+def test_ranks_hold_equal_students_and_teachers(two_nodes):
+    for first in two_nodes.glob("*.rank0"):
+        assert_identical(load_file(first), load_file(first.with_suffix(".rank1")))
+    assert any(name.startswith("teacher/") for name in load_file(two_nodes / "uda_continued.rank1"))
+
+
+def test_one_ranks_non_finite_step_is_skipped_on_all(two_nodes):
+    for stage in (0, 2):
+        assert results(two_nodes / f"spoilt{stage}")["skipped_steps"] == 1
+        assert joined(load_file(two_nodes / f"spoilt{stage}.rank0")).isfinite().all()
+
+
+def test_evaluation_on_two_ranks_counts_each_sample_once(two_nodes, trainers, classifier, world, tmp_path):
+    cli("evaluate --precision fp32", two_nodes / "uda_continued", world / "scenes/dusk_val", "--out", tmp_path / "uda")
+    confusion = torch.tensor(results(two_nodes / "uda_continued")["confusion"])
+    assert confusion.sum() == 12 * 64 * 64
+    assert (confusion - torch.tensor(results(tmp_path / "uda")["confusion"])).abs().sum() <= 4
+
+    on_two = results(two_nodes / "finetune_continued")
+    cli(trainers["finetune"], FP32, "--val", world / "objects/day", "--out", two_nodes / "finetune_continued")
+    assert on_two == pytest.approx(results(two_nodes / "finetune_continued"))
+
+    cli(
+        "visda --batch_size 7 --model",
+        classifier,
+        "--list",
+        world / "objects/dusk.txt",
+        "--source",
+        world / "objects/day",
+        "--out",
+        tmp_path / "visda",
+    )
+    assert all(
+        results(tmp_path / "visda")[name] == pytest.approx(results(two_nodes / "visda")[name])
+        for name in ("acc", "auroc")
+    )
+
+
+def test_term_to_the_launcher_saves_and_leaves_no_process(trainers, tmp_path):
+    launcher = BIN / "deepspeed", f"--num_gpus 2 --master_port {free_port()} pretrain/run.py"
+    arguments = words(
+        trainers["pretrain"][1:], ENDLESS, "--train.save_every 100000 --train.log_every 1 --out", tmp_path
+    )
+    with launched([*launcher, arguments]) as (top,):
+        wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
+        assert "Another run is using" in refusal("pretrain", arguments)
+        family = top.children(recursive=True)
+        assert len(family) >= 5  # the inner launcher, two ranks and their loaders
+        top.terminate()
+        wait_until(lambda: all(map(has_ended, family)), 60)
+    assert len(States(tmp_path / "state").steps()) == 1
+
+
+def test_a_signal_to_every_process_saves_and_exits_75(trainers, tmp_path):
+    with launched([Path(sys.executable), "uda_seg/train.py", trainers["uda"][1:], ENDLESS, "--out", tmp_path]) as (
+        trainer,
+    ):
+        wait_until(States(tmp_path / "state").steps)
+        loaders = trainer.children(recursive=True)
+        for process in [*loaders, trainer]:
+            process.send_signal(signal.SIGTERM)
+        assert trainer.wait(60) == 75
+        assert loaders and all(map(has_ended, loaders))
+    last_line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert States(tmp_path / "state").steps()[-1] == last_line["step"]
+
+
+def test_when_one_node_dies_the_other_exits_non_zero(trainers, tmp_path):
+    with launched(*torchrun_nodes("uda_seg/train.py", trainers["uda"][1:], ENDLESS, "--out", tmp_path)) as (
+        first,
+        second,
+    ):
+        wait_until(States(tmp_path / "state").steps)
+        family = first.children(recursive=True) + second.children(recursive=True)
+        second.children()[0].kill()
+        assert first.wait(60) != 0 and second.wait(60) != 0
+        wait_until(lambda: all(map(has_ended, family)), 60)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_sigkill_loses_nothing(trainer, trainers, tmp_path):
+    _, identical = compare(trainers[trainer], tmp_path, kills=2)
+    assert identical

@@ -1,0 +1,129 @@
+import functools
+import http.server
+import random
+import threading
+
+import dall_e
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from PIL import Image
+
+from beit_adapt.errors import UserError
+from pretrain import tokenizer_files
+from pretrain.masking import BlockMasker
+from pretrain.settings import MaskSettings
+from pretrain.task import PretrainTask
+from pretrain.tokenizer_files import open_tokenizer
+from tests.support import Payload, cli, metrics, refusal, results, settings_for
+
+SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
+
+
+@given(st.integers(2, 24), st.floats(0.01, 0.95), st.integers(1, 64), st.integers(0, 999))
+def test_masks_have_the_exact_count(side, share, min_block, seed):
+    assume(0 < round(share * side**2) < side**2)
+    random.seed(seed)
+    positions = BlockMasker(side, MaskSettings(share=share, min_block=min_block))().tolist()
+    assert len(set(positions)) == len(positions) == round(share * side**2)
+    assert positions[0] >= 0 and positions[-1] < side**2
+
+
+def test_the_papers_mask_is_75_patches_in_blocks_of_16_or_more():
+    random.seed(0)
+    masker = BlockMasker(14, MaskSettings())
+    for _ in range(200):
+        covered = set()
+        for rectangle in masker.rectangles():
+            assert len(rectangle) >= 16 or 75 - len(covered) < 20
+            covered |= rectangle
+        assert len(covered) == 75
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--mask.share 0.01", "masks 0 of 16 patches"),
+        ("--mask.share 1", "masks 16 of 16"),
+        ("--size 36", "patch size, 8"),
+    ],
+)
+def test_impossible_masks_are_refused_at_start_up(flags, named, trainers, tmp_path):
+    assert named in refusal(trainers["pretrain"], flags, "--out", tmp_path)
+
+
+def test_both_views_show_one_crop_with_one_token_a_patch(trainers):
+    settings = settings_for(trainers["pretrain"], "--backbone beit_b --size 96 --out unused")
+    sample = PretrainTask(settings, torch.device("cpu")).sample(0)
+    assert sample["image"].shape == (3, 96, 96) and sample["small_image"].shape == (3, 48, 48)
+    assert (torch.nn.functional.avg_pool2d(sample["image"].float(), 2) - sample["small_image"]).abs().mean() < 2
+
+
+@pytest.fixture(scope="module")
+def openai_files(tmp_path_factory):
+    """Whole-module pickles, as OpenAI's are."""
+    folder = tmp_path_factory.mktemp("dall-e")
+    for name, module in {"encoder": dall_e.Encoder(**SMALL), "decoder": dall_e.Decoder(**SMALL)}.items():
+        torch.save(module, folder / f"{name}.pkl")
+    return folder
+
+
+def test_our_path_gives_the_plain_encoders_tokens_and_pictures(openai_files):
+    encoder, decoder = (torch.load(openai_files / f"{name}.pkl", weights_only=False) for name in ("encoder", "decoder"))
+    ours = open_tokenizer(str(openai_files / "encoder.pkl"))
+    ours.encoder.to(memory_format=torch.channels_last)
+    images, positions = torch.rand(3, 3, 48, 48), torch.rand(3, 36).argsort()[:, :14]
+    expected = encoder(dall_e.map_pixels(images)).argmax(1)
+    assert len(expected.unique()) > 1
+    assert torch.equal(ours(images, positions), expected.flatten(1).gather(1, positions))
+    codes = torch.nn.functional.one_hot(expected, 512).permute(0, 3, 1, 2).float()
+    torch.testing.assert_close(ours.paint(expected.flatten(1), 6), dall_e.unmap_pixels(decoder(codes)[:, :3].sigmoid()))
+
+
+def test_wrong_tokenizer_files_are_named(openai_files, classifier, tmp_path):
+    torch.save(Payload(tmp_path / "ran"), tmp_path / "payload.pkl")
+    (tmp_path / "page.pkl").write_text("<!DOCTYPE html><html>Not found</html>")
+    causes = {
+        openai_files / "decoder.pkl": "holds DALL-E's decoder, but DALL-E's encoder",
+        tmp_path / "payload.pkl": "allow-list",
+        tmp_path / "page.pkl": "holds text",
+        classifier: "holds a classifier, but a tokenizer",
+    }
+    for path, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            open_tokenizer(str(path))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_openais_files_are_fetched_once(openai_files, trainers, tmp_path, monkeypatch):
+    monkeypatch.setenv("BEIT_ADAPT_CACHE", str(tmp_path / "cache"))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=openai_files)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", f"http://127.0.0.1:{server.server_port}/missing")
+        with pytest.raises(UserError, match="could not fetch"):
+            open_tokenizer("dall-e")
+        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", f"http://127.0.0.1:{server.server_port}")
+        open_tokenizer("dall-e")
+        server.shutdown()
+    cli(trainers["pretrain"], "--tokenizer dall-e --out", tmp_path / "run")
+    assert Image.open(tmp_path / "run/filling_in.png").width == 988  # four columns
+
+
+@pytest.mark.data
+def test_full_size_beit_overfits_one_batch(real_data, tmp_path, monkeypatch, capsys):
+    torch.save(dall_e.Encoder(), tmp_path / "encoder.pkl")
+    cli("shard", real_data / "imagenet/images", "--out", tmp_path / "shards")
+    sample, fixed = PretrainTask.sample, {}
+    monkeypatch.setattr(
+        PretrainTask, "sample", lambda task, position: fixed.setdefault("sample", sample(task, position))
+    )
+    monkeypatch.setattr("pretrain.unlabelled_task.MAX_TRAINING_IMAGES_SCORED", 1)
+    flags = "--jitter 0 --drop_path 0 --train.batch_size 1 --train.lr_batch_size null --train.lr 1e-3 --train.steps 40"
+    paths = "--data", tmp_path / "shards", "--tokenizer", tmp_path / "encoder.pkl", "--out", tmp_path / "run"
+    cli("pretrain --config beit_b_visda --train.log_every 1", flags, *paths)
+    first, *_, last = metrics(tmp_path / "run")
+    assert "91,965,776 parameters" in capsys.readouterr().out
+    assert first["loss"] == pytest.approx(9.01, abs=0.4) and last["loss"] < 0.3
+    assert results(tmp_path / "run")["acc"] > max(90, results(tmp_path / "run")["commonest_token_acc"])

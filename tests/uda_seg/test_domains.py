@@ -1,0 +1,126 @@
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import assert_identical, cli, last_state, metrics, noise, results, save, settings_for
+from uda_seg import label_statistics
+from uda_seg.crops import Cropper
+from uda_seg.domains import Domains
+from uda_seg.health import CollapseWatch
+from uda_seg.masks import Coding
+from uda_seg.rare_classes import RareClassSampler, class_weights
+
+
+def test_rare_classes_are_drawn_by_daformers_rule():
+    area = 1914 * 1052
+    counts = np.array([[area - 43_001, 40_000, 3001, 0, 0, 0], [area - 3010, 0, 3000, 0, 10, 0]])
+    sampler = RareClassSampler(counts, 0.01, (512, 512))
+    shares = counts.sum(0)[[0, 1, 2, 4]] / counts.sum()
+    np.testing.assert_allclose(sampler.chances, np.exp(-shares / 0.01) / np.exp(-shares / 0.01).sum())
+    # Class 3 is absent, and class 4 is always under 3,000 pixels.
+    assert {sampler.draw() for _ in range(300)} == {(1, 0), (2, 0), (4, 1)}
+    assert sampler.crop_pixels == 1500
+
+
+def test_rare_class_thresholds_follow_the_image_size():
+    sampler = RareClassSampler(np.array([[4076, 20, 0], [4090, 6, 0]]), 0.01, (64, 64))
+    assert sampler.images[1].tolist() == [0] and sampler.crop_pixels == pytest.approx(23.4, abs=0.1)
+
+
+def test_class_weights_average_one_over_pixels():
+    assert class_weights(np.array([[90, 10, 55]]), 0.5) == pytest.approx([1 / 1.2, 3 / 1.2])
+
+
+def test_statistics_are_cached_until_files_change(world, tmp_path, monkeypatch):
+    source = shutil.copytree(world / "scenes/dusk_val", tmp_path / "source")
+    flags = "--method source_only --classes", world / "scenes/classes.txt", "--source", source, "--out unused"
+    settings = settings_for("uda --config tiny", *flags)
+    before = Domains(settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(label_statistics, "read_mask", None)
+        assert Domains(settings).identity == before.identity
+    save(noise(64, 64), source / "images/added.png")
+    save(np.full((64, 64), 5, np.uint8), source / "labels/added.png")
+    assert len(Domains(settings).rare_classes.images[5]) == len(before.rare_classes.images[5]) + 1
+    assert sorted(path.name for path in source.iterdir()) == ["images", "labels"]
+
+
+@pytest.mark.parametrize(("size", "crop"), [(None, (40, 56)), (150, (64, 32)), ((70, 200), (48, 48)), (30, (64, 64))])
+def test_crops_line_up_even_when_the_mask_has_another_size(size, crop, tmp_path):
+    classes = np.random.default_rng(0).integers(0, 3, (4, 6), dtype=np.uint8)
+    image = save(np.eye(3, dtype=np.uint8)[classes.repeat(25, 0).repeat(25, 1)] * 255, tmp_path / "image.png")
+    label = save(classes.repeat(24, 0).repeat(24, 1), tmp_path / "label.png")
+    random.seed(0)
+    for _ in range(10):
+        pixels, mask = Cropper(size, crop, 1.3).labelled(image, label, Coding.plain(("r", "g", "b")))
+        assert pixels.shape[1:] == mask.shape == crop
+        assert (pixels.argmax(0) == mask)[mask != 255].float().mean() > 0.93
+        assert bool((mask == 255).any()) == (size == 30)
+
+
+def test_crops_are_redrawn_to_hold_the_wanted_class(tmp_path):
+    mask = np.zeros((32, 320), np.uint8)
+    mask[16:], mask[:, 150:170] = 1, 2
+    files = (
+        save(noise(32, 320), tmp_path / "image.png"),
+        save(mask, tmp_path / "label.png"),
+        Coding.plain(("a", "b", "c")),
+    )
+    random.seed(0)
+    found = [
+        sum(2 in Cropper(None, (32, 32), 1).labelled(*files, wanted, 50)[1] for _ in range(50)) for wanted in (None, 2)
+    ]
+    assert found[0] < 20 and found[1] > 35
+
+
+def test_target_labels_change_nothing(trainers, world, tmp_path):
+    target = shutil.copytree(world / "scenes/dusk_val", tmp_path / "target")
+    command = [*trainers["uda"], "--train.steps", "3", "--target", target, "--out"]
+    cli(command, tmp_path / "present")
+    for label in (target / "labels").iterdir():
+        save(noise(64, 64)[..., 0], label)
+    cli(command, tmp_path / "scrambled")
+    shutil.rmtree(target / "labels")
+    cli(command, tmp_path / "deleted")
+    for run in ("scrambled", "deleted"):
+        assert_identical(last_state(tmp_path / run), last_state(tmp_path / "present"))
+
+
+@pytest.mark.parametrize("flags", ["--backbone mit_b0 --crop [32,64]", "--method daformer --perturbation random"])
+def test_a_flat_folder_of_jpegs_trains_saves_and_predicts(flags, trainers, tmp_path):
+    for index, size in enumerate([(33, 47), (90, 40)]):
+        save(noise(*size), tmp_path / f"target/{index}.jpg")
+    cli(
+        trainers["uda"],
+        flags,
+        "--train.steps 2 --target_size 30 --target",
+        tmp_path / "target",
+        "--out",
+        tmp_path / "run",
+    )
+    cli("predict", tmp_path / "run", tmp_path / "target", "--out", tmp_path / "masks")
+    assert "miou" not in results(tmp_path / "run")
+    assert sorted(path.name for path in (tmp_path / "masks").glob("*.png")) == ["0.png", "1.png"]
+
+
+def test_a_late_teacher_starts_as_the_student(trainers, tmp_path):
+    cli(trainers["uda"], "--teacher.start 0.5 --train.log_every 1 --train.save_every 3 --out", tmp_path)
+    assert ["mixed" in line for line in metrics(tmp_path)] == [False] * 3 + [True] * 3
+    shutil.rmtree(tmp_path / "state/step-000000006")
+    state = last_state(tmp_path)
+    assert torch.equal(state["teacher/network.head.classifier.weight"], state["model/head.classifier.weight"])
+
+
+def test_a_collapse_is_visible_without_target_labels(segmenter, capsys):
+    assert sum(metrics(segmenter)[-1]["pseudo_label_shares"]) == pytest.approx(1)
+    watch = CollapseWatch(("road", "train", "absent"))
+    for share in [0.01] * 5 + [0.0, 0.02] * 5:
+        watch.observe([1 - share, share, 0], confident_share=0.6)
+    assert capsys.readouterr().out == ""
+    for _ in range(20):
+        watch.observe([1, 0, 0], confident_share=0.6)
+    (warning,) = capsys.readouterr().out.splitlines()
+    assert "'train' has collapsed" in warning

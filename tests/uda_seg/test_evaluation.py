@@ -1,0 +1,98 @@
+import io
+import json
+import shutil
+import statistics
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+import torch
+from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as official
+from PIL import Image
+
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from tests.support import cli, noise, refusal, results, save
+from uda_seg.evaluation import NOT_IN_SYNTHIA, score
+from uda_seg.layouts import CITYSCAPES_IDS
+
+
+@pytest.fixture(scope="module")
+def cityscapes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("cityscapes")
+    for seed, split in enumerate(["train", "val", "val", "test"]):
+        ids = np.random.default_rng(seed).integers(0, 4 if split == "test" else 30, (6, 12), dtype=np.uint8)
+        stem = f"{split}/town/town_00000{seed}_000019"
+        save(noise(6, 12, seed).repeat(8, 0).repeat(8, 1), root / f"leftImg8bit/{stem}_leftImg8bit.png")
+        save(ids.repeat(8, 0).repeat(8, 1), root / f"gtFine/{stem}_gtFine_labelIds.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def street_run(cityscapes, tmp_path_factory):
+    run = tmp_path_factory.mktemp("streets")
+    recipe = "--config gta_cdac_mit_b5 --backbone mit_b0 --architecture null --head.channels 8"
+    sizes = "--crop 32 --source_size 48 --target_size 48 --train.steps 3 --train.lr 1e-3"
+    cli("uda", recipe, sizes, "--source", cityscapes, "--target", cityscapes, "--out", run)
+    return run
+
+
+def test_miou_of_the_submitted_zip_is_cityscapesscripts(street_run, cityscapes, tmp_path):
+    cli("submit", street_run, cityscapes, "--split val --out", tmp_path)
+    ZipFile(tmp_path / "cityscapes_val.zip").extractall(tmp_path / "masks")
+    official.args.quiet, official.args.evalInstLevelScore = True, False
+    official.args.exportFile = str(tmp_path / "official.json")
+    masks, truths = (
+        sorted(map(str, folder.rglob("*.png"))) for folder in (tmp_path / "masks", cityscapes / "gtFine/val")
+    )
+    theirs, ours = official.evaluateImgLists(masks, truths, official.args), results(street_run)
+    assert ours["split"] == "Cityscapes val" and ours["miou"] > 0
+    assert ours["miou"] == pytest.approx(100 * theirs["averageScoreClasses"])
+    expected = [100 * theirs["classScores"][name] for name in CITYSCAPES_CLASSES]
+    np.testing.assert_allclose(np.array(list(ours["iou"].values()), float), expected)
+
+
+def test_blank_test_labels_are_not_scored(street_run, cityscapes, tmp_path):
+    assert "Test labels are blank" in refusal("evaluate", street_run, cityscapes, "--split test --out", tmp_path)
+
+
+def test_acdc_zip_holds_train_ids(street_run, cityscapes, tmp_path):
+    (image,) = (cityscapes / "leftImg8bit/test").rglob("*.png")
+    save(Image.open(image), tmp_path / "acdc/rgb_anon/fog/test/seq/frame_rgb_anon.png")
+    for data in (tmp_path / "acdc", cityscapes):
+        cli("submit", street_run, data, "--out", tmp_path)
+    train_ids = Image.open(io.BytesIO(ZipFile(tmp_path / "acdc_test.zip").read("labelTrainIds/frame_rgb_anon.png")))
+    label_ids = Image.open(io.BytesIO(ZipFile(tmp_path / "cityscapes_test.zip").read(image.name)))
+    assert (train_ids.mode, train_ids.size) == ("L", (96, 48))
+    assert np.array_equal(np.array(CITYSCAPES_IDS)[np.asarray(train_ids)], label_ids)
+
+
+def test_zero_is_kept_apart_from_undefined():
+    scores = score(torch.tensor([[6, 0, 0], [2, 0, 0], [0, 0, 0]]), ("road", "never in the source", "in neither"))
+    assert (list(scores["iou"].values()), scores["miou"], scores["class_set"]) == ([75, 0, None], 37.5, "all 3 classes")
+
+
+def test_synthia_averages_16_classes():
+    confusion = torch.eye(19, dtype=torch.int64)
+    confusion[[9, 14, 16]] = confusion[0].clone()
+    scores = score(confusion, CITYSCAPES_CLASSES, NOT_IN_SYNTHIA)
+    assert (scores["miou"], scores["miou_19"]) == pytest.approx((1525 / 16, 1525 / 19))
+    assert scores["class_set"] == "SYNTHIA's 16 classes"
+
+
+def test_summary_gives_mean_and_spread(segmenter, street_run, tmp_path):
+    first = results(segmenter)
+    other = shutil.copytree(segmenter, tmp_path / "other")
+    (other / "results.json").write_text(json.dumps(first | {"miou": 50.0, "iou": first["iou"] | {"sky": None}}))
+    cli("summarize", segmenter, other, "--out", tmp_path)
+    summary, both = json.loads((tmp_path / "summary.json").read_text()), [first["miou"], 50]
+    assert summary["miou"] == pytest.approx({"mean": statistics.mean(both), "std": statistics.stdev(both), "runs": 2})
+    assert summary["iou"]["sky"] == {"mean": first["iou"]["sky"], "std": None, "runs": 1}
+    assert "different images or classes" in refusal("summarize", segmenter, street_run)
+
+
+def test_attention_figure(segmenter, street_run, world, tmp_path):
+    images = "--source", world / "scenes/day/images/0000.png", "--target", world / "scenes/dusk/images/0000.png"
+    cli("attention", segmenter, street_run, *images, "--target_pixel [63,5] --out", tmp_path)
+    width, height = Image.open(tmp_path / "attention.png").size
+    assert width > height  # three columns, two rows
+    assert "lies outside" in refusal("attention", segmenter, *images, "--source_pixel [64,5] --out", tmp_path)
