@@ -61,6 +61,12 @@ def _output(path: Path) -> Path:
     return path
 
 
+def _results_folder(path: Path) -> Path:
+    if (_output(path) / "config.yaml").exists():
+        raise ValueError(f"{path} is a run, with results of its own. Choose another folder")
+    return _output(path)
+
+
 def _model(name: str) -> str:
     if name in ARCHITECTURES:
         return name
@@ -90,6 +96,7 @@ Share = Annotated[float, _must_be("between 0 and 1", lambda value: 0 <= value <=
 Existing = Annotated[Path, Check(_existing)]
 File = Annotated[Path, Check(_file)]
 Output = Annotated[Path, Check(_output)]
+ResultsFolder = Annotated[Path, Check(_results_folder)]
 ModelName = Annotated[str, Check(_model)]
 DataAddress = Annotated[str, Check(_data)]
 TokenizerName = Annotated[str, Check(_tokenizer)]

@@ -1,6 +1,7 @@
 """The `beit-adapt` command: a table of commands, each imported only when it runs."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -134,3 +135,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Stopped as stop:
         print(stop, file=sys.stderr)
         sys.exit(STOPPED_STATUS)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -69,12 +69,6 @@ def write_json(path: Path, content: Any) -> None:
         draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def write_results(folder: Path, results: dict[str, Any]) -> None:
-    if (folder / "config.yaml").exists():
-        raise UserError(f"--out: {folder} is a run, with results of its own. Choose another folder.")
-    write_json(folder / "results.json", results)
-
-
 def spreadsheet_text(text: str) -> str:
     """Keeps a spreadsheet from reading a name as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from beit_adapt.checks import Count, Existing, ModelName, Output, Precision, Whole
+from beit_adapt.checks import Count, Existing, ModelName, Output, Precision, ResultsFolder, Whole
 
 
 @dataclass(kw_only=True)
@@ -28,7 +28,7 @@ class ShardSettings:
 @dataclass(kw_only=True)
 class InferenceSettings:
     model: ModelName
-    out: Output
+    out: ResultsFolder
     """Folder for the results."""
     size: Count | None = None
     """Shorter side at which a segmenter sees each image. Default: as in its training."""

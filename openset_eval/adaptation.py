@@ -37,16 +37,11 @@ def _neighbours(unit: Tensor, count: int) -> Tensor:
     return torch.cat(nearest)[:, 1:]  # the first is the image itself
 
 
-def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: AdaptSettings) -> Tensor:
-    """Soft k-means from the source model's predictions, held near them, and smoothed over neighbours."""
-    unit = F.normalize(features)
-    unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
-    familiarity = (1 - unknown_scores.argsort(stable=True).argsort() / len(unit)).square()
-    neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
-
+def _soft_k_means(unit: Tensor, source: Tensor, neighbours: Tensor, weights: Tensor, settings: AdaptSettings) -> Tensor:
+    """Starts from the source logits and stays near them. `weights` weighs each image in the prototypes."""
     chances = (SHARPNESS * source).softmax(1)
     for _ in range(settings.rounds):
-        votes = chances * familiarity[:, None]  # (images, classes)
+        votes = chances * weights[:, None]  # (images, classes)
         prototypes = votes.T @ unit
         # Each image is compared with prototypes that leave it out, so that it cannot confirm itself.
         overlap = unit @ prototypes.T
@@ -57,6 +52,22 @@ def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: A
         agreement = F.embedding_bag(neighbours, chances, mode="mean")
         chances = (SHARPNESS * (source.lerp(target, trust) + agreement)).softmax(1)
     return chances.argmax(1)
+
+
+def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: AdaptSettings) -> Tensor:
+    """Two halves of the target each fit their own prototypes, and a class changes only where both agree.
+
+    A real shift moves both alike. Sampling noise, which would only harm a model that already fits, does not.
+    """
+    unit = F.normalize(features)
+    unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
+    strangeness = unknown_scores.argsort(stable=True).argsort()
+    familiarity = (1 - strangeness / len(unit)).square()
+    neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
+    first, second = (
+        _soft_k_means(unit, source, neighbours, familiarity * (strangeness % 2 == half), settings) for half in (0, 1)
+    )
+    return torch.where(first == second, first, logits.argmax(1))
 
 
 def _variety(classes: np.ndarray) -> float:

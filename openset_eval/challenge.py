@@ -8,7 +8,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import write_results
+from beit_adapt.files import write_json
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
@@ -38,7 +38,7 @@ def _report(
             results[name] = score_submission(targets, submission, results["known_classes"])
             headline = {figure: results[name][figure] for figure in headline}
         show_results(results)
-    write_results(settings.out, headline | results)
+    write_json(settings.out / "results.json", headline | results)
 
 
 def _score_files(path: Path, settings: VisdaSettings) -> None:

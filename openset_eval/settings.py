@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Output, Precision, Share, Whole
+from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Precision, ResultsFolder, Share, Whole
 from beit_adapt.errors import UserError
 
 LogitScore = Literal["unknown_class", "max_softmax", "max_logit", "energy", "entropy"]
@@ -26,7 +26,7 @@ class AdaptSettings:
 class VisdaSettings:
     list: Existing
     """A list of `path label` lines (the labels are optional), or a data set's folder."""
-    out: Output
+    out: ResultsFolder
     """Folder for results.json and the submission files."""
     model: ModelName | None = None
     """A classifier to run on the images."""

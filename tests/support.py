@@ -1,21 +1,32 @@
 """Helpers that several test files share."""
 
+import http.server
+import io
 import json
+import os
+import signal
 import socket
 import sys
+import tarfile
+import threading
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 from beit_adapt.cli import COMMANDS, run_command
-from beit_adapt.errors import UserError
+from beit_adapt.errors import Stopped, UserError
+from beit_adapt.training.loop import Trainer
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+PATIENCE = 240
 
 
 def words(*parts):
@@ -79,10 +90,69 @@ def save(pixels, path, **options):
     return path
 
 
+def png(shade):
+    encoded = io.BytesIO()
+    Image.new("L", (8, 8), shade).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def labelled(numbers):
+    return {
+        f"{n}.{ending}": content for n in numbers for ending, content in (("png", png(n)), ("cls", b"%d" % (n % 2)))
+    }
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def launched(*commands):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    processes = [psutil.Popen(words(*command), env=environment, cwd=ROOT) for command in commands]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+
+
+def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM):
+    """Sends this process a real signal during the given step."""
+    take_step = Trainer.take_step
+
+    def signalling(trainer, *rest):
+        if trainer.step + 1 == step:
+            os.kill(os.getpid(), number)
+        take_step(trainer, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"Stopped at step {step}, which was saved"):
+        patch.setattr(Trainer, "take_step", signalling)
+        cli(*arguments)
+
+
+@contextmanager
+def served(folder):
+    """The URL of a folder, on a server of the test's own."""
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 class Payload:

@@ -47,9 +47,10 @@ class Domains:
         target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
         self.val = _validation_set(settings)
-        self.identity = digest([source.names, self.target and self.target.names])
 
         self.coding = find_coding(source, settings.classes).ignoring(settings.ignore_label)
+        meanings = self.coding.class_names, self.coding.as_pairs()
+        self.identity = digest([source.names, self.target and self.target.names, meanings])
         self.source_coding = source.coding(self.coding)
         counts = pixel_counts(source, self.source_coding)
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)

@@ -1,5 +1,6 @@
 """Computing items in loader processes, in order."""
 
+import atexit
 import signal
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
@@ -56,14 +57,18 @@ def load_each(
         multiprocessing_context="fork" if workers and keys else None,
     )
     items = iter(loader)
+    # An exception in the consumer can leave this generator open. Python would then send the loaders TERM as it
+    # exits, and wait for them for ever.
+    shut_down = getattr(items, "_shutdown_workers", lambda: None)
+    atexit.register(shut_down)
     try:
         for item in items:
             if isinstance(item, UserError):
                 raise item
             yield item
     finally:
-        if hasattr(items, "_shutdown_workers"):
-            items._shutdown_workers()
+        atexit.unregister(shut_down)
+        shut_down()
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -1,15 +1,23 @@
+# Your own few hundred images with DINOv2-small, in minutes on a CPU. Ours: see docs/figures.md for what it scores.
+#   python finetune/run.py --config small --data IMAGES --out RUN
 backbone: facebook/dinov2-small
 pooling: token
 crop_ratio: 1.0
 drop_path: 0.0
-augment: {min_crop_scale: 0.4, mixup: 0, cutmix: 0, erasing: 0}
-unknown: {share: 0.125}
-high_resolution: {size: null}
+augment:
+  min_crop_scale: 0.4
+  mixup: 0
+  cutmix: 0
+  erasing: 0
+unknown:
+  share: 0.125
+high_resolution:
+  size: null
 train:
   steps: 100
   batch_size: 16
   micro_batch_size: 16
-  lr: 4.0e-6
+  lr: 4.0e-6  # faster, and the backbone forgets what lets it carry over to other domains
   head_lr_scale: 500
   layer_decay: 0.8
   min_lr: 0

@@ -77,10 +77,10 @@ def test_missing_and_damaged_images_stop_the_evaluation(classifier, world, tmp_p
     assert "0001.png cannot be read" in refusal(*command, "--workers 1")
 
 
-def shifted_clusters(classes, images):
+def shifted_clusters(classes, images, noise=1.4, shift=1.2):
     centres, labels = torch.randn(classes, 64), torch.arange(images) % classes
-    features = centres[labels] + 1.5 * torch.randn(images, 64)
-    weight = centres + 1.5 * torch.randn(classes, 64)  # a head that was fitted to another domain
+    features = centres[labels] + noise * torch.randn(images, 64)
+    weight = centres + shift * torch.randn(classes, 64)  # a head that was fitted to another domain
     before = (features @ weight.T).argmax(1).numpy()
     return labels.numpy(), [features, weight, torch.zeros(classes), before, np.random.default_rng(0).random(images)]
 
@@ -91,6 +91,13 @@ def test_adaptation_mends_a_shifted_head(classes, images, monkeypatch):
     labels, inputs = shifted_clusters(classes, images)
     after, account = adapt(*inputs, AdaptSettings())
     assert account["used"] and (after == labels).mean() > (inputs[3] == labels).mean() + 0.03
+
+
+@pytest.mark.parametrize(("classes", "images"), [(200, 3000), (1000, 6000)])
+def test_adaptation_spares_a_head_that_already_fits(classes, images):
+    labels, inputs = shifted_clusters(classes, images, noise=2.2, shift=0)
+    after, _ = adapt(*inputs, AdaptSettings())
+    assert (after == labels).mean() > (inputs[3] == labels).mean() - 0.005
 
 
 def test_adaptation_steps_back_with_too_few_images():

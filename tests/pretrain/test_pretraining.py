@@ -1,7 +1,4 @@
-import functools
-import http.server
 import random
-import threading
 
 import dall_e
 import pytest
@@ -16,7 +13,7 @@ from pretrain.masking import BlockMasker
 from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
 from pretrain.tokenizer_files import open_tokenizer
-from tests.support import Payload, cli, metrics, refusal, results, settings_for
+from tests.support import Payload, cli, metrics, refusal, results, served, settings_for
 
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 
@@ -98,15 +95,12 @@ def test_wrong_tokenizer_files_are_named(openai_files, classifier, tmp_path):
 
 def test_openais_files_are_fetched_once(openai_files, trainers, tmp_path, monkeypatch):
     monkeypatch.setenv("BEIT_ADAPT_CACHE", str(tmp_path / "cache"))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=openai_files)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", f"http://127.0.0.1:{server.server_port}/missing")
+    with served(openai_files) as url:
+        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", f"{url}/missing")
         with pytest.raises(UserError, match="could not fetch"):
             open_tokenizer("dall-e")
-        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(tokenizer_files, "OPENAI_URL", url)
         open_tokenizer("dall-e")
-        server.shutdown()
     cli(trainers["pretrain"], "--tokenizer dall-e --out", tmp_path / "run")
     assert Image.open(tmp_path / "run/filling_in.png").width == 988  # four columns
 

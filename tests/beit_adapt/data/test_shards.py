@@ -1,10 +1,6 @@
-import functools
-import http.server
 import io
 import json
 import pickle
-import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -18,28 +14,7 @@ from beit_adapt.data import tar_index
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.shards import open_images
 from beit_adapt.errors import UserError
-from tests.support import Payload, cli, refusal
-
-
-def png(shade):
-    encoded = io.BytesIO()
-    Image.new("L", (8, 8), shade).save(encoded, "PNG")
-    return encoded.getvalue()
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return path
-
-
-def labelled(numbers):
-    return {
-        f"{n}.{ending}": content for n in numbers for ending, content in (("png", png(n)), ("cls", b"%d" % (n % 2)))
-    }
+from tests.support import Payload, cli, labelled, png, refusal, served, write_tar
 
 
 def contents(images):
@@ -142,17 +117,13 @@ def test_too_many_members_are_refused(tmp_path, monkeypatch):
 def test_shards_stream_from_a_url_within_the_cache_limit(shards, tmp_path, monkeypatch):
     monkeypatch.setenv("BEIT_ADAPT_CACHE", str(tmp_path))
     monkeypatch.setenv("BEIT_ADAPT_SHARD_CACHE_GB", "0")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=shards)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
+    with served(shards) as url:
         remote = open_images(url)
         assert not list(tmp_path.glob("shards/*.tar"))
         assert contents(remote) == contents(open_images(str(shards)))
         assert len(list(tmp_path.glob("shards/*.tar"))) == 1
         with pytest.raises(UserError, match=r"did not serve a valid _info\.json"):
             open_images(f"{url}/elsewhere")
-        server.shutdown()
 
 
 def test_listed_names_never_reach_a_shell(tmp_path):

@@ -1,6 +1,6 @@
 """Runs several command lines in one launch, since a launch costs far more than a tiny run.
 
-Each rank leaves its own weights beside each run, and a command may ask its last rank to send itself TERM at a step.
+Each rank leaves its own weights beside each run, and a command may give its last rank a signal or odd data.
 """
 
 import json
@@ -20,13 +20,15 @@ from beit_adapt.training.loop import Trainer
 take_step = Trainer.take_step
 
 
-def run(arguments, stop_at=None, spoil_at=None):
+def run(arguments, stop_at=None, spoil_at=None, only_sky=False):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
         if is_last_rank and trainer.step == spoil_at:
             batches = (batch | {"source": batch["source"] * float("nan")} for batch in batches)
+        if is_last_rank and only_sky:
+            batches = (batch | {"labels": batch["labels"] * 0} for batch in batches)
         take_step(trainer, engine, phase, batches)
         modules = trainer.task.modules().items()
         tensors = {

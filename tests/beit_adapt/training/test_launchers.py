@@ -1,11 +1,10 @@
 """Real processes: launchers, several ranks and nodes, signals and kills."""
 
 import json
-import os
 import signal
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,40 +14,29 @@ from safetensors.torch import load_file
 
 from beit_adapt.training.states import States
 from benchmarks.kills import compare
-from tests.beit_adapt.training.test_loop import run_until
 from tests.support import (
     BIN,
-    ROOT,
+    PATIENCE,
     assert_identical,
     cli,
     free_port,
+    labelled,
     last_state,
+    launched,
     refusal,
     relative_error,
     results,
+    run_until,
     words,
+    write_tar,
 )
 
 DRIVER = Path(__file__).with_name("on_each_rank.py")
 TRAINERS = ["tokenizer", "pretrain", "finetune", "uda"]
 FP32 = ["--train.precision", "fp32"]
 ENDLESS = "--train.steps 100000 --train.workers 1 --train.save_every 3"
-PATIENCE = 240
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process")
-
-
-@contextmanager
-def launched(*commands):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    processes = [psutil.Popen(words(*command), env=environment, cwd=ROOT) for command in commands]
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                for member in [*process.children(recursive=True), process]:
-                    member.kill()
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -88,6 +76,14 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     for stage in (1, 2):
         job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", stop_at=3)
         job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
+    job("no_thing", trainers["uda"], only_sky=True)
+    for name, lengths in {"uneven": (5, 7, 1), "single": (13,)}.items():
+        (shards := out / f"{name}_shards").mkdir()
+        for number, length in enumerate(lengths):
+            write_tar(shards / f"{number}.tar", labelled(range(20 * number, 20 * number + length)))
+        job(name, trainers["finetune"], "--data", shards, "--val", shards)
+    write_tar(out / "corrupt.tar", labelled(range(12)) | {"3.png": b"not an image"})
+    job("corrupt", trainers["finetune"], "--data", out / "corrupt.tar")
     job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
     for stage in (0, 2):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
@@ -159,6 +155,19 @@ def test_one_ranks_non_finite_step_is_skipped_on_all(two_nodes):
     for stage in (0, 2):
         assert results(two_nodes / f"spoilt{stage}")["skipped_steps"] == 1
         assert joined(load_file(two_nodes / f"spoilt{stage}.rank0")).isfinite().all()
+
+
+def test_odd_data_leaves_no_rank_behind(two_nodes):
+    for run in ("uneven", "single", "corrupt", "no_thing"):
+        assert (results(two_nodes / run)["steps"], results(two_nodes / run)["skipped_steps"]) == (6, 0)
+    for run in ("uneven", "single"):
+        assert results(two_nodes / run)["top5"] == 100  # with two classes, 100 means that each image counted once
+
+
+def test_an_error_beside_busy_loaders_does_not_hang():
+    program = "from beit_adapt.data.loader import load_each; items = load_each(abs, range(99), 2); next(items); 1 / 0"
+    with launched([[sys.executable, "-c", program]]) as (process,):
+        assert process.wait(PATIENCE) == 1
 
 
 def test_evaluation_on_two_ranks_counts_each_sample_once(two_nodes, trainers, classifier, world, tmp_path):

@@ -9,30 +9,25 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from beit_adapt.errors import Stopped, UserError
+from beit_adapt.errors import UserError
 from beit_adapt.hardware import require_kernels
 from beit_adapt.training import states
-from beit_adapt.training.loop import Trainer
 from beit_adapt.training.optimizer import build_optimizer, learning_rate
 from beit_adapt.training.settings import TrainSettings
 from beit_adapt.training.task import Phase
 from finetune.task import FinetuneTask
-from tests.support import assert_identical, cli, last_state, metrics, refusal, relative_error, results, settings_for
+from tests.support import (
+    assert_identical,
+    cli,
+    last_state,
+    metrics,
+    refusal,
+    relative_error,
+    results,
+    run_until,
+    settings_for,
+)
 from uda_seg.task import AdaptationTask
-
-
-def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM):
-    """Sends this process a real signal during the given step."""
-    take_step = Trainer.take_step
-
-    def signalling(trainer, *rest):
-        if trainer.step + 1 == step:
-            os.kill(os.getpid(), number)
-        take_step(trainer, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"Stopped at step {step}, which was saved"):
-        patch.setattr(Trainer, "take_step", signalling)
-        cli(*arguments)
 
 
 def spoil_steps(steps, monkeypatch):

@@ -1,0 +1,30 @@
+#!/bin/bash
+# sbatch --nodes 4 train.sbatch pretrain --config beit_b_visda --data SHARDS --out RUN
+# Submit it from a shell in which the environment is active.
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export first_node port=$((20000 + SLURM_JOB_ID % 20000))
+
+# Near the time limit: TERM reaches each torchrun, whose ranks save and stop.
+trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+
+srun --kill-on-bad-exit=0 --wait=120 bash -c 'exec torchrun --nnodes "$SLURM_NNODES" --node_rank "$SLURM_NODEID" \
+  --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --master_addr "$first_node" --master_port "$port" \
+  -m beit_adapt "$@"' torchrun "$@" &
+step=$!
+wait "$step"
+status=$?
+
+if [ -n "${out_of_time:-}" ]; then
+  wait "$step" || scontrol requeue "$SLURM_JOB_ID"
+  exit 0
+fi
+exit "$status"
