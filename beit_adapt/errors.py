@@ -11,6 +11,9 @@ class UserError(Exception):
 class DamagedImage(UserError):
     """One image cannot be read. Training replaces it; evaluation stops."""
 
+    among: int | None = None
+    """The size of its set, where that is not the set that makes an epoch."""
+
 
 class Stopped(Exception):
     """A signal ended the run early. The same command continues it."""

@@ -66,9 +66,18 @@ def pick_workers(workers: int | None, device: torch.device) -> int:
 
 
 @contextmanager
+def when_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory. {remedy}") from None
+
+
+@contextmanager
 def inferring(model: nn.Module, precision: Precision) -> Iterator[None]:
     """Move the model to the best device, and run without gradients at the chosen precision."""
     device = pick_device()
     model.to(device)
-    with torch.no_grad(), autocast(device, pick_dtype(precision, device)):
+    remedy = "Lower --batch_size, or for a segmenter --size."
+    with when_out_of_memory(remedy), torch.no_grad(), autocast(device, pick_dtype(precision, device)):
         yield

@@ -43,7 +43,13 @@ def count() -> int:
 @cache
 def _host_group() -> Any:
     """Flags and objects travel between CPUs, so that sharing them never waits for a GPU."""
-    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+    try:
+        return dist.new_group(backend="gloo", timeout=TIMEOUT)
+    except RuntimeError as error:
+        raise UserError(
+            f"The nodes cannot reach each other by their host names ({str(error).splitlines()[0]}). Set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins them."
+        ) from None
 
 
 def share_of(length: int) -> range:

@@ -16,11 +16,19 @@ def _side(from_source: Tensor, grid: Size) -> Tensor:
     return F.interpolate(from_source[:, None].to(torch.uint8), grid, mode="nearest").flatten(2).bool()
 
 
+def _student_logits(student: Projection) -> Tensor:
+    """The gradient of a mean over a whole map is so small that fp16 loses much of it, even when loss-scaled."""
+    if student.q.dtype != torch.float16:
+        return student.logits()
+    with torch.autocast(student.q.device.type, enabled=False):
+        return student._replace(q=student.q.float(), k=student.k.float()).logits()
+
+
 def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
     on_source, on_target = teacher.logits().chunk(2)
     # Log-softmax, because the log of a softmax overflows in fp16.
     guide = torch.where(query_side[..., None], on_source, on_target).log_softmax(-1, dtype=torch.float32)  # Eq. 6
-    divergence = guide.exp() * (guide - student.logits().log_softmax(-1, dtype=torch.float32))
+    divergence = guide.exp() * (guide - _student_logits(student).log_softmax(-1, dtype=torch.float32))
     return (divergence * (query_side[..., None] == key_side[..., None, :])).mean()  # Eq. 7
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.order import SampleOrder, Stream
-from beit_adapt.errors import UserError
+from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import digest
+from beit_adapt.training.damage import DamageLog
 from uda_seg.class_file import read_class_file
 from uda_seg.crops import Cropper
-from uda_seg.label_statistics import pixel_counts, require_scorable, unseen_classes
+from uda_seg.label_statistics import damage, pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
 from uda_seg.masks import Coding
 from uda_seg.rare_classes import RareClassSampler, class_weights
@@ -53,6 +54,8 @@ class Domains:
         self.identity = digest([source.names, self.target and self.target.names, meanings])
         self.source_coding = source.coding(self.coding)
         counts = pixel_counts(source, self.source_coding)
+        # Rare-class sampling never draws these pairs, so training would not meet them.
+        DamageLog(settings.train.max_damaged_share).report(damage(source, self.source_coding, counts), len(source))
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)
         if self.val is not None:
             require_scorable(self.val, self.val.coding(self.coding))
@@ -77,5 +80,9 @@ class Domains:
         source, labels = self.source_cropper.labelled(*files, self.source_coding, wanted, pixels)
         if self.target is None:
             return {"source": source, "labels": labels}
-        target, real = self.target_cropper.unlabelled(self.target.images[self.target_order[position]])
+        try:
+            target, real = self.target_cropper.unlabelled(self.target.images[self.target_order[position]])
+        except DamagedImage as cause:
+            cause.among = len(self.target)
+            raise
         return {"source": source, "labels": labels, "target": target, "real": real}

@@ -28,7 +28,7 @@ def require_same_shape(image_size: tuple[int, int], mask: np.ndarray, label: Pat
 
 
 def _count(image: Path, label: Path, coding: Coding) -> np.ndarray:
-    """Pixels of each class, then ignored pixels. All zero if a file is damaged: training and evaluation report it."""
+    """Pixels of each class, then ignored pixels. All zero if a file is damaged."""
     try:
         mask = read_mask(label, coding)
         require_same_shape(upright_size(image), mask, label)
@@ -50,7 +50,22 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
         return {"counts": np.concatenate(list(track(parts, "Reading masks", len(firsts))))}
 
     key = [1, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
-    return cached_arrays("label-statistics", key, count_all)["counts"]
+    counts = cached_arrays("label-statistics", key, count_all)["counts"]
+    for index in np.flatnonzero(~counts.any(1)):  # the fault may have passed
+        counts[index] = _count(data.images[index], data.labels[index], coding)
+    return counts
+
+
+def damage(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> list[str]:
+    """What is wrong with each pair that could not be counted."""
+    causes = []
+    for index in np.flatnonzero(~counts.any(1)):
+        try:
+            upright_size(data.images[index])
+            read_mask(data.labels[index], coding)
+        except DamagedImage as cause:
+            causes.append(str(cause))
+    return causes
 
 
 def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> tuple[str, ...]:
@@ -72,8 +87,7 @@ def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> t
 
 def require_scorable(data: LabelledSplit, coding: Coding) -> None:
     counts = pixel_counts(data, coding)
-    for index in np.flatnonzero(~counts.any(1))[:1]:  # a damaged file: reading it again raises the cause
-        upright_size(data.images[index])
-        read_mask(data.labels[index], coding)
+    if causes := damage(data, coding, counts):
+        raise UserError(causes[0])
     if not counts[:, :-1].any():
         raise UserError(f"Every pixel of {data.title} is ignored, so it cannot be scored. Test labels are blank.")

@@ -16,6 +16,7 @@ CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 
 SYNTHIA_IDS = (3, 4, 2, 21, 5, 7, 15, 9, 6, 16, 1, 10, 17, 8, 18, 19, 20, 12, 11)
 TRAIN_IDS = tuple(range(19))
 ROAD_COLOUR = [128, 64, 128]
+MASK_FOLDER = re.compile(r"(^|/)(labels?|masks?|annotations?|ann_dir|gt(fine|coarse)?)/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def _is_gta(labels: Path) -> bool:
 def detect_layout(root: Path) -> Layout:
     if not root.is_dir():
         raise UserError(f"{root} is a file. Give the folder of a data set.")
+    if root.name in (CITYSCAPES.images, ACDC.images):  # read as plain images, it would mix all splits
+        raise UserError(f"{root} is one part of a data set. Give the folder that holds it, {root.parent}.")
     return next((layout for layout in (CITYSCAPES, ACDC, SYNTHIA, OWN) if (root / layout.images).is_dir()), IMAGES_ONLY)
 
 
@@ -82,8 +85,10 @@ class ImageSplit:
             for name in find_images(root / self.layout.images)
             if re.match(pattern, name) and name.endswith(self.layout.image_ending)
         ]
+        if self.layout is IMAGES_ONLY:
+            self.names = [name for name in self.names if not MASK_FOLDER.search(name)]
         if not self.names:
-            raise UserError(f"{root} is laid out like {self.layout.name}, but has no images in a '{split}' split.")
+            raise UserError(f"{root} is laid out like {self.layout.name}, but has no images for a '{split}' split.")
         self.images = [root / self.layout.images / name for name in self.names]
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images, read_image
 from beit_adapt.errors import UserError, some
@@ -65,14 +66,25 @@ def class_folder(name: str) -> str:
     return unicodedata.normalize("NFC", name.partition("/")[0]) if "/" in name else ""
 
 
+def split_folder(root: Path, split: str) -> Path:
+    """Where a folder has `train` beside a held-out folder, these are splits and not classes."""
+    held_out = [root / name for name in ("val", "validation", "valid", "test") if (root / name).is_dir()]
+    if not (held_out and (root / "train").is_dir()):
+        return root
+    folder = root / "train" if split == "train" else held_out[0]
+    say(f"{root} holds splits; taking {folder.name}/.")
+    return folder
+
+
 class FolderImages(ImageSet):
-    """Images below a folder. Its sub-folders, in sorted order, are the classes."""
+    """Images below a folder. Its sub-folders are the classes, sorted by name or, if all are numbers, by value."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.address = root, str(root)
         names = find_images(root)
         folders = [class_folder(name) for name in names]
-        self.class_names = tuple(sorted(set(folders) - {""}))
+        classes = sorted(set(folders) - {""})
+        self.class_names = tuple(sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes)
         indices = {name: index for index, name in enumerate(self.class_names)}
         # Arrays, because loader processes would slowly copy a list's pages by counting references.
         self.names = np.array(names)

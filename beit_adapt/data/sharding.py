@@ -6,7 +6,7 @@ import numpy as np
 from webdataset import TarWriter
 
 from beit_adapt.console import Progress, say
-from beit_adapt.data.image_sets import NO_LABEL, FolderImages
+from beit_adapt.data.image_sets import NO_LABEL, FolderImages, split_folder
 from beit_adapt.data.images import opened
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.errors import DamagedImage, UserError
@@ -30,7 +30,7 @@ def run(settings: ShardSettings) -> None:
     require_empty(settings.out)
     if not settings.images.is_dir():
         raise UserError(f"{settings.images} is a file. Give a folder of images.")
-    images = FolderImages(settings.images)
+    images = FolderImages(split_folder(settings.images, "train"))
     order = np.random.default_rng(settings.seed).permutation(len(images)).tolist()
     lengths: dict[str, int] = {}
     with published(settings.out) as draft, Progress("Sharding", len(order)) as progress:

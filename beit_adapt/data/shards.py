@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import time
 from bisect import bisect_right
 from contextlib import suppress
 from itertools import accumulate
@@ -18,7 +19,7 @@ from beit_adapt import ranks
 from beit_adapt.checks import is_url
 from beit_adapt.console import track
 from beit_adapt.data.class_sets import imagenet_wnids
-from beit_adapt.data.image_sets import NO_LABEL, FolderImages, ImageSet, numbered
+from beit_adapt.data.image_sets import NO_LABEL, FolderImages, ImageSet, numbered, split_folder
 from beit_adapt.data.images import is_clutter, read_image
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
@@ -27,6 +28,7 @@ from beit_adapt.files import cache_folder, digest, file_stamp, published, read_j
 FORMAT_VERSION = 1
 INFO_FILE = "_info.json"
 DEFAULT_CACHE_GB = 200
+RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
 
 
 def _pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]:
@@ -142,16 +144,31 @@ class RemoteShards(Shards):
             listed = _pick_split(info, split, url)
         except (OSError, ValueError, KeyError) as error:
             raise UserError(f"{url} did not serve a valid {INFO_FILE}, which lists the shards: {error}") from None
+        # The names come from the server, and end up in the user's `pipe:` command.
+        if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
+            raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         super().__init__(url, listed["filenames"], listed["shard_lengths"])
         self.name_classes(info, 0)
 
     def _stream(self, name: str) -> Any:
         from webdataset import gopen
 
-        # The name comes from the server, and ends up in the user's `pipe:` command.
-        if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
-            raise UserError(f"{INFO_FILE} lists {name!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         return gopen(self.url.replace("{}", name), "rb")
+
+    def _fetch(self, shard: int, path: Path) -> None:
+        """A run of days meets network faults, so it waits them out."""
+        name = self.names[shard]
+        for pause in RETRY_PAUSES:
+            time.sleep(pause)
+            try:
+                with published(path) as draft:
+                    with self._stream(name) as stream, draft.open("wb") as file:
+                        shutil.copyfileobj(stream, file)
+                    self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
+                return
+            except (OSError, UserError) as error:
+                cause = error
+        raise UserError(f"{name} could not be fetched from {self.address} in {len(RETRY_PAUSES)} tries: {cause}")
 
     def open_shard(self, shard: int) -> BinaryIO:
         name, cache = self.names[shard], cache_folder("shards")
@@ -159,10 +176,7 @@ class RemoteShards(Shards):
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 _make_room(cache)
-                with published(path) as draft:
-                    with self._stream(name) as stream, draft.open("wb") as file:
-                        shutil.copyfileobj(stream, file)
-                    self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
+                self._fetch(shard, path)
             elif shard not in self.indexes:
                 self.keep_index(shard, index_tar(path, name))
             return path.open("rb", buffering=0)
@@ -191,10 +205,7 @@ def open_images(address: str, split: str = "train") -> ImageSet:
         if path.suffix != ".tar":
             raise UserError(f"{path} is a file. Give a folder of images or of .tar shards.")
         return LocalShards(path.parent, [path.name], split, use_info=False)
+    path = split_folder(path, split)
     entries = sorted(entry.name for entry in os.scandir(path) if not is_clutter(entry.name))
-    folders = [name for name in entries if (path / name).is_dir()]
-    held_out = [name for name in ("val", "validation", "valid", "test") if name in folders]
-    if held_out and set(folders) == {"train", *held_out}:  # splits, not classes
-        return open_images(str(path / ("train" if split == "train" else held_out[0])), split)
     tars = [name for name in entries if name.endswith(".tar")]
     return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)

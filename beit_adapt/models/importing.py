@@ -35,12 +35,12 @@ HALVES = (0.5, 0.5, 0.5)
 FOREIGN_HEADS = r"(decode_head|auxiliary_head|pooler|classifier|head)\."
 
 
-def _hints(folder: Path) -> dict[str, Any]:
+def _hints(file: Path) -> dict[str, Any]:
     """What tensors cannot tell: heads, eps, normalisation and class names."""
     hints: dict[str, Any] = {}
-    for name in CONFIG_FILES:
-        if (folder / name).is_file():
-            hints |= read_json(folder / name)
+    for path in map(file.with_name, CONFIG_FILES if file.name in WEIGHT_FILES else [file.name + ".json"]):
+        if path.is_file():
+            hints |= read_json(path)
     return hints.get("pretrained_cfg", {}) | hints.get("model_args", {}) | hints
 
 
@@ -92,8 +92,10 @@ def _import_vit(tensors: Tensors, hints: dict[str, Any]) -> tuple[ModelConfig, t
     if shape.absolute_positions and tensors["pos_embed"].shape[1] == math.prod(shape.grid):
         # timm folds the class token's position into the token where there are registers.
         tensors["pos_embed"] = torch.cat([torch.zeros(1, 1, shape.width), tensors["pos_embed"]], dim=1)
-    # Without a config, go by the family's custom: BEiT and Google's ViT use 0.5, DINOv2 ImageNet's statistics.
-    custom = (IMAGENET_MEAN, IMAGENET_STD) if shape.patch_size == 14 else (HALVES, HALVES)
+    # Without a config, go by the family's custom: ImageNet's statistics for DINOv2 and for the BEiT that was
+    # pretrained on ImageNet-1k (which has absolute positions), and 0.5 for the other BEiTs and Google's ViT.
+    like_imagenet = shape.patch_size == 14 or (shape.absolute_positions and "lm_head.weight" in tensors)
+    custom = (IMAGENET_MEAN, IMAGENET_STD) if like_imagenet else (HALVES, HALVES)
     mean, std = (
         tuple(hints.get(f"image_{key}") or hints.get(key) or usual)
         for key, usual in zip(("mean", "std"), custom, strict=True)
@@ -136,7 +138,7 @@ def import_weights(path: Path) -> Weights:
     file = path if path.is_file() else next((path / name for name in WEIGHT_FILES if (path / name).is_file()), None)
     if file is None:
         raise UserError(f"{path} is not a run or a model folder: it holds neither {' nor '.join(WEIGHT_FILES)}.")
-    hints = _hints(file.parent) if file.name in WEIGHT_FILES else {}
+    hints = _hints(file)
     if (activation := hints.get("hidden_act", "gelu")) != "gelu":
         raise UserError(f"{path} uses the activation {activation}; only GELU is supported.")
     tensors = unwrap(read_tensors(file))

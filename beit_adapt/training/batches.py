@@ -1,7 +1,5 @@
 """A rank's micro-batches. The run is one endless sequence of samples, so the step is the only state."""
 
-import math
-import sys
 from collections.abc import Generator
 from contextlib import closing
 from typing import Any
@@ -14,6 +12,7 @@ from beit_adapt.data.loader import Batch, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.hardware import pick_workers
+from beit_adapt.training.damage import DamageLog
 from beit_adapt.training.task import Task
 
 MAX_REPLACEMENTS = 50
@@ -22,37 +21,24 @@ MAX_REPLACEMENTS = 50
 class MicroBatches:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.damaged: set[str] = set()
+        self.damage = DamageLog(task.train.max_damaged_share)
 
-    def _sample(self, position: int, damaged: list[str]) -> dict[str, Any]:
-        epoch_start = position - position % self.task.samples
+    def _sample(self, position: int, damaged: list[tuple[str, int]]) -> dict[str, Any]:
         stand_in = position
         for attempt in range(MAX_REPLACEMENTS):
             seed_all(self.task.train.seed, Stream.SAMPLE, position, attempt)
             try:
                 return self.task.sample(stand_in)
             except DamagedImage as damage:
-                damaged.append(str(damage))
-                # A near neighbour in the epoch's order, so that its shard is at hand.
-                stand_in = epoch_start + (position + np.random.randint(1, 1000)) % self.task.samples
-        raise UserError(f"{MAX_REPLACEMENTS} training images in a row cannot be read. The last: {damaged[-1]}")
+                damaged.append((str(damage), damage.among or self.task.samples))
+                stand_in = position + np.random.randint(1, 1000)  # near in the order, so that its shard is at hand
+        raise UserError(f"{MAX_REPLACEMENTS} training images in a row cannot be read. The last: {damaged[-1][0]}")
 
-    def _load(self, number: int) -> tuple[Batch, list[str]]:
+    def _load(self, number: int) -> tuple[Batch, list[tuple[str, int]]]:
         size = self.task.train.micro_batch_size
-        damaged: list[str] = []
+        damaged: list[tuple[str, int]] = []
         samples = [self._sample(position, damaged) for position in range(number * size, (number + 1) * size)]
         return default_collate(samples), damaged
-
-    def _report(self, damaged: list[str]) -> None:
-        for message in sorted(set(damaged) - self.damaged):
-            self.damaged.add(message)
-            print(f"Replaced by another image: {message}", file=sys.stderr)  # on whichever rank met it
-        share = self.task.train.max_damaged_share
-        if len(self.damaged) > math.ceil(share * self.task.samples):
-            raise UserError(
-                f"{len(self.damaged)} of {self.task.samples} training images cannot be read, which is over "
-                f"--train.max_damaged_share {share}. Mend or remove the files named above."
-            )
 
     def between(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Seeds the generators for each micro-batch as it is handed out, so that dropout ignores ranks too."""
@@ -62,7 +48,7 @@ class MicroBatches:
         loaded = load_each(self._load, numbers, pick_workers(train.workers, device), pin=device.type == "cuda")
         with closing(loaded):
             for number, (batch, damaged) in zip(numbers, loaded, strict=True):
-                if damaged:
-                    self._report(damaged)
+                for cause, among in damaged:
+                    self.damage.report([cause], among)
                 seed_all(train.seed, Stream.MICRO_BATCH, number, device=device)
                 yield to_device(batch, device)

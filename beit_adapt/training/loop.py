@@ -14,7 +14,7 @@ from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
-from beit_adapt.hardware import autocast, pick_device, pick_dtype
+from beit_adapt.hardware import autocast, pick_device, pick_dtype, when_out_of_memory
 from beit_adapt.models.backbone import Backbone, Block
 from beit_adapt.models.folder import load_strictly, write_folder
 from beit_adapt.training.batches import MicroBatches
@@ -157,7 +157,8 @@ class Trainer:
 
 def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task]) -> None:
     """Start, resume or rehearse the run that `settings` describe."""
-    with StopRequest() as stop, closing(RunFolder(settings)) as folder:
+    remedy = "Add --train.recompute true, which a saved run accepts, or start with a lower --train.micro_batch_size."
+    with StopRequest() as stop, closing(RunFolder(settings)) as folder, when_out_of_memory(remedy):
         device = pick_device()
         dtype = pick_dtype(settings.train.precision, device)
         ranks.join(device)

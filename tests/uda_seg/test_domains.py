@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import assert_identical, cli, last_state, metrics, noise, results, save, settings_for
+from beit_adapt.errors import UserError
+from tests.support import assert_identical, cli, last_state, metrics, noise, refusal, results, save, settings_for
 from uda_seg import label_statistics
 from uda_seg.crops import Cropper
 from uda_seg.domains import Domains
 from uda_seg.health import CollapseWatch
+from uda_seg.layouts import ImageSplit
 from uda_seg.masks import Coding
 from uda_seg.rare_classes import RareClassSampler, class_weights
 
@@ -124,3 +126,29 @@ def test_a_collapse_is_visible_without_target_labels(segmenter, capsys):
         watch.observe([1, 0, 0], confident_share=0.6)
     (warning,) = capsys.readouterr().out.splitlines()
     assert "'train' has collapsed" in warning
+
+
+def test_damaged_source_masks_are_named_though_never_drawn(trainers, world, tmp_path, capsys):
+    source = shutil.copytree(world / "scenes", tmp_path / "scenes") / "day"
+    (source / "labels/0001.png").write_bytes(b"")
+    cli(trainers["uda"], "--train.steps 1 --source", source, "--out", tmp_path / "one")
+    assert "0001.png cannot be read" in capsys.readouterr().err
+    (source / "labels/0002.png").write_bytes(b"")
+    assert "2 of 48 training images" in refusal(trainers["uda"], "--source", source, "--out", tmp_path / "two")
+
+
+def test_target_damage_counts_against_the_target(trainers, tmp_path):
+    for index in range(5):
+        path = save(noise(40, 40), tmp_path / f"target/{index}.png")
+        path.write_bytes(b"" if index < 2 else path.read_bytes())
+    flags = "--train.max_damaged_share 0.2 --target", tmp_path / "target", "--out", tmp_path / "run"
+    assert "2 of 5 training images" in refusal(trainers["uda"], *flags)
+
+
+def test_masks_and_other_splits_never_pass_as_target_images(tmp_path):
+    for name in ("a.jpg", "imgs/b.jpg", "labels/a.png", "imgs/Masks/b.png"):
+        save(noise(4, 4), tmp_path / "target" / name)
+    assert ImageSplit(tmp_path / "target", "train").names == ["a.jpg", "imgs/b.jpg"]
+    save(noise(4, 4), tmp_path / "leftImg8bit/val/town/a_leftImg8bit.png")
+    with pytest.raises(UserError, match="Give the folder that holds it"):
+        ImageSplit(tmp_path / "leftImg8bit", "train")

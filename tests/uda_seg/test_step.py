@@ -205,3 +205,13 @@ def test_perturbations():
     assert noise.min() > 0 and noise.log().diff().std() < noise.log().std()  # a smooth distribution
     tokens = torch.tensor([[[0.0], [4.0]]])
     assert PERTURBATIONS["uniform"]().mlp_output(tokens).flatten().tolist() == [1, 3]
+
+
+def test_the_attention_losss_gradient_survives_fp16():
+    q, k, teacher_q = torch.randn(3, 2, 2, 1024, 16).half()
+    mask, gradients = torch.rand(1, 32, 32) < 0.5, []
+    for dtype in (torch.float16, torch.float32):
+        ours = Projection(q.to(dtype, copy=True).requires_grad_(), k.to(dtype), k, None, (32, 32), (32, 32), 0)
+        (256 * attention_loss([ours], [ours._replace(q=teacher_q.to(dtype))], mask)).backward()
+        gradients.append(ours.q.grad.float())
+    assert relative_error(*gradients) < 0.01

@@ -86,9 +86,15 @@ def test_a_subset_of_imagenet_is_not_renumbered(tmp_path):
 
 
 def test_train_and_val_folders_are_splits(tmp_path):
-    for name in ("train/a/1.png", "train/b/1.png", "val/b/1.png"):
+    for name in ("train/a/1.png", "train/b/1.png", "val/b/1.png", "devkit/logo.png"):
         save(noise(4, 4), tmp_path / name)
     assert [open_images(str(tmp_path), split).class_names for split in ("train", "validation")] == [("a", "b"), ("b",)]
+
+
+def test_numbered_folders_keep_their_numbers(tmp_path):
+    for number in range(12):
+        save(noise(4, 4), tmp_path / f"{number}/x.png")
+    assert open_images(str(tmp_path)).class_names == tuple(map(str, range(12)))
 
 
 @pytest.mark.parametrize("size", [(375, 500), (333, 120), (224, 224)])

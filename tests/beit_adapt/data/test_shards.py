@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -124,6 +125,26 @@ def test_shards_stream_from_a_url_within_the_cache_limit(shards, tmp_path, monke
         assert len(list(tmp_path.glob("shards/*.tar"))) == 1
         with pytest.raises(UserError, match=r"did not serve a valid _info\.json"):
             open_images(f"{url}/elsewhere")
+
+
+def test_a_failed_download_is_tried_again(shards, tmp_path, monkeypatch):
+    remote = open_images(f"pipe:cat {shutil.copytree(shards, tmp_path / 'server')}/{{}}")
+    first, second = tmp_path / "server/shard-000000.tar", tmp_path / "server/shard-000001.tar"
+    first.unlink()
+    second.unlink()
+    monkeypatch.setattr(
+        "beit_adapt.data.shards.time.sleep", lambda pause: pause == 5 and shutil.copy(shards / first.name, first)
+    )
+    assert remote.image(0).size == (64, 64)
+    with pytest.raises(UserError, match=r"shard-000001\.tar could not be fetched"):
+        remote.image(20)
+
+
+def test_sharding_takes_the_training_split_alone(world, tmp_path):
+    for split, domain in {"train": "day", "val": "dusk"}.items():
+        shutil.copytree(world / "objects" / domain, tmp_path / "data" / split)
+    cli("shard", tmp_path / "data", "--out", tmp_path / "shards")
+    assert open_images(str(tmp_path / "shards")).class_names == ("car", "house", "tent", "tree")
 
 
 def test_listed_names_never_reach_a_shell(tmp_path):

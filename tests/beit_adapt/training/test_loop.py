@@ -193,6 +193,14 @@ def test_a_newer_state_format_is_refused_and_kept(trainers, tmp_path, monkeypatc
     assert "format version 2" in refusal(trainers["pretrain"], "--out", tmp_path)
 
 
+def test_running_out_of_gpu_memory_names_the_remedy(trainers, tmp_path, monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(AdaptationTask, "passes", too_large)
+    assert "--train.recompute true" in refusal(trainers["uda"], "--dry_run true --out", tmp_path)
+
+
 def test_schedule():
     cosine = Phase(10, 20, TrainSettings(lr=1, min_lr=0.2, warmup=0.2))
     assert [learning_rate(step, cosine) for step in (10, 11, 12, 16)] == pytest.approx([0.5, 1, 1, 0.6])

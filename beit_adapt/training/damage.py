@@ -1,0 +1,24 @@
+"""Training images that cannot be read are named once each, and borne up to a share of their set."""
+
+import math
+import sys
+from collections import defaultdict
+
+from beit_adapt.errors import UserError
+
+
+class DamageLog:
+    def __init__(self, max_share: float) -> None:
+        self.max_share = max_share
+        self.causes: dict[int, set[str]] = defaultdict(set)
+
+    def report(self, causes: list[str], among: int) -> None:
+        known = self.causes[among]
+        for cause in sorted(set(causes) - known):
+            known.add(cause)
+            print(f"Replaced by another image: {cause}", file=sys.stderr)  # on whichever rank met it
+        if len(known) > math.ceil(self.max_share * among):
+            raise UserError(
+                f"{len(known)} of {among} training images cannot be read, which is over "
+                f"--train.max_damaged_share {self.max_share}. Mend or remove the files named above."
+            )
