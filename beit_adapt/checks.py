@@ -20,6 +20,9 @@ class Check:
 
     resolve: Callable[[Any], Any]
 
+    def __repr__(self) -> str:
+        return "Check()"
+
 
 def _must_be(wanted: str, holds: Callable[[float], bool]) -> Check:
     def resolve(value: float) -> float:
@@ -121,6 +124,8 @@ def resolve_settings(settings: Any, prefix: str = "--") -> None:
         value = getattr(settings, field.name)
         if is_dataclass(value):
             resolve_settings(value, f"{prefix}{field.name}.")
+        elif value is None and type(None) not in get_args(hints[field.name]):
+            raise UserError(f"{prefix}{field.name}: needs a value.")
         elif check := next(_checks(hints[field.name]), None):
             try:
                 setattr(settings, field.name, _apply(check, value))

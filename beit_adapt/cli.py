@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -127,6 +128,8 @@ def run_command(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the log cannot encode must not end a run
     try:
         run_command(sys.argv[1:] if arguments is None else arguments)
     except (UserError, OSError) as error:

@@ -1,6 +1,7 @@
 """Turns recipes, settings files and flags into one settings dataclass."""
 
 import argparse
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
@@ -27,8 +28,8 @@ def _leaf_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, 
             yield from _leaf_keys(value, f"{prefix}{key.value}.")
 
 
-def _holds_settings(path: Path) -> bool:
-    """Refuse the two mistakes that YAML and jsonargparse pass over in silence."""
+def _checked(path: Path) -> Path:
+    """Refuse the mistakes that YAML and jsonargparse pass over in silence."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             document = yaml.compose(file, yaml.SafeLoader)
@@ -41,7 +42,9 @@ def _holds_settings(path: Path) -> bool:
         if key in seen:
             raise UserError(f"{path}, line {line}: '{key}' is already set on line {seen[key]}. Merge the two.")
         seen[key] = line
-    return document is not None
+    if not seen:
+        raise UserError(f"--config: {path} holds no settings.")
+    return path
 
 
 def _find_config(name: str, recipes: dict[str, Path]) -> Path:
@@ -53,6 +56,17 @@ def _find_config(name: str, recipes: dict[str, Path]) -> Path:
     raise UserError(f"--config: '{name}' is neither a file nor a shipped recipe. Recipes: {', '.join(choices)}.")
 
 
+def _plain_types(text: str) -> str:
+    """Our checks are annotations, which jsonargparse would print."""
+    text = re.sub(r"(?:typing\.)?Annotated\[(?:pathlib\.)?(\w+), Check\(\)\]", r"\1", text)
+    return text.replace("typing.", "").replace("NoneType", "null")
+
+
+class _Help(jsonargparse.DefaultHelpFormatter):
+    def _expand_help(self, action: argparse.Action) -> str:
+        return _plain_types(super()._expand_help(action))
+
+
 def _build_parser(
     settings_type: type, program: str, summary: str, positionals: Sequence[str], recipes: dict[str, Path]
 ) -> jsonargparse.ArgumentParser:
@@ -60,7 +74,9 @@ def _build_parser(
         docstring_parse_attribute_docstrings=True, config_include_enabled=True, allow_abbrev=False
     )
     usage = " ".join([program, *(name.upper() for name in positionals), "[options]"])
-    parser = jsonargparse.ArgumentParser(prog=program, usage=usage, description=summary, exit_on_error=False)
+    parser = jsonargparse.ArgumentParser(
+        prog=program, usage=usage, description=summary, formatter_class=_Help, exit_on_error=False
+    )
     hints = get_type_hints(settings_type)
     for name in positionals:
         if get_origin(hints[name]) is list:
@@ -71,7 +87,7 @@ def _build_parser(
         parser.add_argument(
             "--config", action="config", help=f"A YAML file or a recipe; may repeat. Recipes: {', '.join(recipes)}."
         )
-    parser.add_class_arguments(settings_type, skip=set(positionals))
+    parser.add_class_arguments(settings_type, skip=set(positionals), as_group=False)
     return parser
 
 
@@ -93,10 +109,10 @@ def parse_settings(
         configs, flags = configs_only.parse_known_args(arguments)
         _refuse_unknown_flags(parser, flags, program)
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
-        parsed = parser.parse_args([f"--config={file}" for file in files if _holds_settings(file)] + flags)
+        parsed = parser.parse_args([f"--config={_checked(file)}" for file in files] + flags)
         values = parser.instantiate(parsed)
     except argparse.ArgumentError as error:
-        raise UserError(f"{error}\nSee `{program} --help`.") from None
+        raise UserError(f"{_plain_types(str(error))}\nSee `{program} --help`.") from None
     settings = settings_type(**{field.name: values[field.name] for field in fields(settings_type)})
     resolve_settings(settings)
     return settings

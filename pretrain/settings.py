@@ -28,6 +28,8 @@ class TokenizerSettings(RunSettings):
     """Smallest share of an image's area that a crop covers."""
     kl_weight: Weight = 6.6
     """Final weight of the KL term to the uniform prior."""
+    usage_weight: Weight = 0.15
+    """Weight of a term that spreads each micro-batch over the vocabulary. DALL-E has none."""
     final_temperature: Positive = 1 / 16
     """The Gumbel-softmax temperature falls from 1 to this."""
     train: TrainSettings = field(

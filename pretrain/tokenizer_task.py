@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from dall_e import map_pixels
 from PIL import Image
+from torch import nn
 
 from beit_adapt import ranks
 from beit_adapt.console import say
@@ -25,6 +26,7 @@ from pretrain.views import random_crop, tokenizer_view
 # The shares of the run over which the KL weight rises and the temperature falls.
 KL_RAMP, COOLING = 0.05, 0.5
 VALUES_PER_TOKEN = 3 * TOKEN_PIXELS**2
+TYPICAL_PIXEL, LOGIT_GAIN = 0.45, 25.0
 MIN_LOG_SCALE = -5.0  # about one step of an 8-bit pixel
 
 
@@ -32,11 +34,22 @@ def _ramp(progress: float) -> float:
     return (1 - math.cos(math.pi * min(1, progress))) / 2
 
 
+@torch.no_grad()
+def _open_the_channel(tokenizer: Tokenizer) -> None:
+    """With the package's initial weights, Gumbel noise drowns the image, and a short run learns one token."""
+    first, *_, last = (module for module in tokenizer.encoder.modules() if isinstance(module, nn.Conv2d))
+    assert first.bias is not None and tokenizer.decoder is not None
+    first.bias.copy_(-TYPICAL_PIXEL * first.weight.sum((1, 2, 3)))  # so that brightness does not pick every token
+    last.weight.mul_(LOGIT_GAIN)
+    nn.init.normal_(next(tokenizer.decoder.parameters()))  # its input is one-hot
+
+
 class TokenizerTask(UnlabelledTask):
     def __init__(self, settings: TokenizerSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         self.settings, self.side = settings, settings.size // TOKEN_PIXELS
         self.model = Tokenizer(TokenizerConfig(settings.width, settings.blocks_per_group, settings.vocab_size))
+        _open_the_channel(self.model)
 
     def views(self, image: Image.Image) -> dict[str, Any]:
         return {"image": tokenizer_view(random_crop(image, self.settings.min_crop_scale), self.settings.size)}
@@ -52,8 +65,11 @@ class TokenizerTask(UnlabelledTask):
         log_scale = log_scale.clamp(min=MIN_LOG_SCALE)
         reconstruction = ((map_pixels(images).logit() - location).abs() * (-log_scale).exp() + log_scale).mean()
         kl = (log_posterior.exp() * log_posterior).sum(-1).mean() + math.log(settings.vocab_size)
-        loss = reconstruction + settings.kl_weight * _ramp(progress / KL_RAMP) * kl / VALUES_PER_TOKEN
-        yield Pass(loss, {"reconstruction": reconstruction, "kl": kl})
+        usage = log_posterior.flatten(0, 1).logsumexp(0).log_softmax(0)
+        imbalance = (usage.exp() * usage).sum() + math.log(settings.vocab_size)
+        kl_weight = settings.kl_weight * _ramp(progress / KL_RAMP) / VALUES_PER_TOKEN
+        loss = reconstruction + kl_weight * kl + settings.usage_weight * imbalance
+        yield Pass(loss, {"reconstruction": reconstruction, "kl": kl, "imbalance": imbalance})
 
     def evaluate(self) -> Results:
         error = torch.zeros((), dtype=torch.float64, device=self.device)

@@ -24,7 +24,7 @@ def test_the_tiny_recipes_on_real_images(real_data, tmp_path):
     shards, tokenizer, pretrained, classifier, segmenter = (tmp_path / name for name in "abcde")
     cli("shard", real_data / "imagenet/images", "--out", shards)
     cli("tokenizer --config tiny --data", shards, "--out", tokenizer)
-    assert results(tokenizer)["tokens_used"] > 8
+    assert results(tokenizer)["tokens_used"] > 30 and results(tokenizer)["psnr"] > 13
 
     launcher = BIN / "deepspeed", f"--num_gpus {min(2, torch.cuda.device_count() or 2)} --master_port {free_port()}"
     paths = "--data", shards, "--tokenizer", tokenizer, "--out", pretrained

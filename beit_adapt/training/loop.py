@@ -15,7 +15,7 @@ from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
 from beit_adapt.hardware import autocast, pick_device, pick_dtype, when_out_of_memory
-from beit_adapt.models.backbone import Backbone, Block
+from beit_adapt.models.backbone import Backbone
 from beit_adapt.models.folder import load_strictly, write_folder
 from beit_adapt.training.batches import MicroBatches
 from beit_adapt.training.engine import Engine
@@ -46,8 +46,6 @@ class Trainer:
             for part in module.to(self.task.device).modules():
                 if isinstance(part, Backbone):
                     part.recompute = self.train.recompute
-                elif isinstance(part, Block) and self.train.compile:
-                    part.compile()
         self.task.model.train()
 
     def take_step(self, engine: Engine, phase: Phase, batches: Iterator[Batch]) -> None:

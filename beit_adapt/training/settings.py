@@ -11,7 +11,7 @@ from beit_adapt.models.architectures import ARCHITECTURES
 # What may change between the starts of one run, because the weights do not depend on it.
 FREE_SETTINGS = frozenset(
     {"out", "val", "dry_run"}
-    | {f"train.{name}" for name in ("workers", "recompute", "compile", "log_every", "eval_every", "save_every")}
+    | {f"train.{name}" for name in ("workers", "recompute", "log_every", "eval_every", "save_every")}
     | {f"train.{name}" for name in ("save_minutes", "keep_states", "max_skipped_steps", "max_damaged_share")}
 )
 
@@ -56,8 +56,6 @@ class TrainSettings:
     """1 and 2 split the optimiser over ranks. They tie the run to its number of ranks, and rule out fp16."""
     recompute: bool = False
     """Recompute each block in the backward pass: far less memory for a third more arithmetic."""
-    compile: bool = False
-    """Compile the transformer blocks with torch.compile."""
     workers: Whole | None = None
     """Loader processes for each rank. Default: the spare cores, up to 8."""
 

@@ -8,7 +8,7 @@ train:
   steps: 60
   batch_size: 16
   micro_batch_size: 8
-  lr: 2.0e-3
+  lr: 1.0e-3
   warmup: 0.1
   clip: 1.0
   log_every: 10

@@ -39,7 +39,8 @@ def test_recipes_hold_the_papers_numbers():
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert f"usage: beit-adapt {command}" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert f"usage: beit-adapt {command}" in shown and "Check(" not in shown
 
 
 def test_flags_win_over_files_wherever_they_stand(tmp_path):
@@ -76,6 +77,10 @@ def test_mistakes_are_named(flags, named):
     ("text", "named"),
     [
         ("train:\n  stepz: 3\n", "stepz"),
+        ("size:\njitter: 0\n", "--size: needs a value"),
+        ("train:\n  schedule:\n", "schedule"),
+        ("train:\n", "train"),
+        ("# nothing\n", "holds no settings"),
         ("config: tiny\n", "line 1: a file cannot hold 'config'"),
         ("train:\n  lr: 1\nsize: 64\ntrain:\n  steps: 3\n", "line 4: 'train' is already set on line 1"),
         ("train:\n\tlr: 1\n", "is not YAML"),

@@ -114,7 +114,8 @@ def test_full_size_beit_overfits_one_batch(real_data, tmp_path, monkeypatch, cap
         PretrainTask, "sample", lambda task, position: fixed.setdefault("sample", sample(task, position))
     )
     monkeypatch.setattr("pretrain.unlabelled_task.MAX_TRAINING_IMAGES_SCORED", 1)
-    flags = "--jitter 0 --drop_path 0 --train.batch_size 1 --train.lr_batch_size null --train.lr 1e-3 --train.steps 40"
+    flags = "--jitter 0 --drop_path 0 --train.batch_size 1 --train.lr_batch_size null"
+    flags += " --train.lr 5e-4 --train.min_lr 5e-4 --train.steps 50"
     paths = "--data", tmp_path / "shards", "--tokenizer", tmp_path / "encoder.pkl", "--out", tmp_path / "run"
     cli("pretrain --config beit_b_visda --train.log_every 1", flags, *paths)
     first, *_, last = metrics(tmp_path / "run")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from beit_adapt import load_model
+from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.models.architectures import MiTConfig, ModelConfig, SegmentHeadConfig, ViTConfig
 from beit_adapt.models.backbone import Projection
 from beit_adapt.models.importing import import_weights
@@ -215,3 +216,28 @@ def test_the_attention_losss_gradient_survives_fp16():
         (256 * attention_loss([ours], [ours._replace(q=teacher_q.to(dtype))], mask)).backward()
         gradients.append(ours.q.grad.float())
     assert relative_error(*gradients) < 0.01
+
+
+def test_mic_adds_one_pass_on_hidden_cells_and_leaves_the_first_alone():
+    student, batch = small_segmenter("dinov2"), small_batch()
+    inputs, passes = [], {}
+    normalize = student.normalize
+    for enabled in ("false", "true"):
+        step = AdaptationStep(student, step_settings(f"--mic.enabled {enabled} --mic.cell 16 --teacher.threshold 0"))
+        seed_all(0, Stream.MICRO_BATCH)
+        student.normalize = lambda images: inputs.append(normalize(images)) or inputs[-1]
+        passes[enabled] = list(step.passes(batch))
+        del student.normalize
+    (base,), (first, masked) = passes.values()
+    assert torch.equal(base.loss, first.loss) and masked.loss > 0
+    hidden = F.avg_pool2d((inputs[-1] == 0).all(1).float(), 16)
+    assert set(hidden.unique().tolist()) == {0, 1} and 0.5 < hidden.mean() < 0.9
+
+
+def test_the_teacher_removes_the_bias_of_class_weights():
+    student, batch = small_segmenter("mit"), small_batch()
+    plain = Teacher(student, TeacherSettings())(batch["target"], batch["real"])
+    weights = torch.tensor([1.0, 50.0, 1.0])
+    student.head.classifier.bias.data += weights.log()  # what training under these weights does
+    corrected = Teacher(student, TeacherSettings(), weights)(batch["target"], batch["real"])
+    assert (corrected.labels == plain.labels).float().mean() > 0.999
