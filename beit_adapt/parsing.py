@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from importlib import resources
@@ -28,8 +28,8 @@ def _leaf_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, 
             yield from _leaf_keys(value, f"{prefix}{key.value}.")
 
 
-def _checked(path: Path) -> Path:
-    """Refuse the mistakes that YAML and jsonargparse pass over in silence."""
+def _keys_in(path: Path) -> Collection[str]:
+    """Refuses the mistakes that YAML and jsonargparse pass over in silence."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             document = yaml.compose(file, yaml.SafeLoader)
@@ -44,7 +44,12 @@ def _checked(path: Path) -> Path:
         seen[key] = line
     if not seen:
         raise UserError(f"--config: {path} holds no settings.")
-    return path
+    return seen
+
+
+def _with_length_rule(arguments: list[str], keys: Collection[str]) -> list[str]:
+    """Steps win over epochs, so a source that gives only epochs has to clear the steps of those before it."""
+    return arguments + ["--train.steps=null"] * ("train.epochs" in keys and "train.steps" not in keys)
 
 
 def _find_config(name: str, recipes: dict[str, Path]) -> Path:
@@ -107,9 +112,12 @@ def parse_settings(
         configs_only.add_argument("--config", action="append")
     try:
         configs, flags = configs_only.parse_known_args(arguments)
-        _refuse_unknown_flags(parser, flags, program)
+        names = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
+        _refuse_unknown_flags(parser, names, program)
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
-        parsed = parser.parse_args([f"--config={_checked(file)}" for file in files] + flags)
+        sources = [([f"--config={file}"], _keys_in(file)) for file in files]
+        sources.append((flags, [flag[2:] for flag in names]))
+        parsed = parser.parse_args([word for source in sources for word in _with_length_rule(*source)])
         values = parser.instantiate(parsed)
     except argparse.ArgumentError as error:
         raise UserError(f"{_plain_types(str(error))}\nSee `{program} --help`.") from None
@@ -118,9 +126,9 @@ def parse_settings(
     return settings
 
 
-def _refuse_unknown_flags(parser: jsonargparse.ArgumentParser, arguments: Sequence[str], program: str) -> None:
+def _refuse_unknown_flags(parser: jsonargparse.ArgumentParser, flags: Sequence[str], program: str) -> None:
     known = parser._option_string_actions
-    for flag in (argument.partition("=")[0] for argument in arguments if argument.startswith("--")):
+    for flag in flags:
         if flag not in known:
             nested = [name for name in known if name.endswith("." + flag[2:])]
             close = nested or get_close_matches(flag, known, n=1)

@@ -21,9 +21,9 @@ class TrainSettings:
     """Length, batch, optimiser and upkeep of the run."""
 
     steps: Count | None = None
-    """Optimiser steps. Takes the place of train.epochs."""
+    """Optimiser steps."""
     epochs: Positive | None = None
-    """Passes over the data, if train.steps is not set."""
+    """Passes over the data, in place of train.steps. Whichever is set later counts."""
     batch_size: Count = 64
     """Samples in a step, over all ranks."""
     micro_batch_size: Count = 32

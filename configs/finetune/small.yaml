@@ -18,7 +18,7 @@ train:
   batch_size: 16
   micro_batch_size: 16
   lr: 4.0e-6  # faster, and the backbone forgets what lets it carry over to other domains
-  head_lr_scale: 500
+  head_lr_scale: 100  # a head that fits the source closely carries over worse
   layer_decay: 0.8
   min_lr: 0
   warmup: 0.1

@@ -50,6 +50,12 @@ def test_flags_win_over_files_wherever_they_stand(tmp_path):
     assert (train.steps, train.lr, train.batch_size, train.clip) == (7, 1e-4, 16, 3)
 
 
+def test_the_later_of_steps_and_epochs_counts():
+    by_epochs = settings_for("pretrain --config tiny --train.epochs 2 --data . --out unused").train
+    by_steps = settings_for("finetune --config beit_b --train.steps 3 --backbone beit_b --data . --out unused").train
+    assert (by_epochs.total_steps(80), by_steps.total_steps(80)) == (10, 3)
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
