@@ -24,7 +24,7 @@ SAMPLES_PER_SHARD = 12_800
 INDEXING = """
 import sys, time
 from beit_adapt.data.order import SampleOrder
-from beit_adapt.data.shards import open_images
+from beit_adapt.data.addresses import open_images
 started = time.monotonic()
 SampleOrder(open_images(sys.argv[1]).shard_lengths, 0)[0]
 print(time.monotonic() - started)

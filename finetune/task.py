@@ -10,15 +10,15 @@ from timm.data import Mixup, create_transform
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from beit_adapt.data.addresses import open_images
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import SampleOrder
-from beit_adapt.data.shards import open_images
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
 from beit_adapt.models.folder import Weights
 from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size, with_own_tables
-from beit_adapt.training.loop import train
+from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Phase, Results, Task
 from finetune.settings import FinetuneSettings
 from finetune.unknown_class import make_meshes

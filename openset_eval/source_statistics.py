@@ -11,7 +11,7 @@ from torch import Tensor
 
 from beit_adapt import ranks
 from beit_adapt.console import say
-from beit_adapt.data.shards import open_images
+from beit_adapt.data.addresses import open_images
 from beit_adapt.errors import UserError
 from beit_adapt.files import digest, published
 from beit_adapt.models.folder import weights_digest

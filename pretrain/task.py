@@ -18,7 +18,7 @@ from beit_adapt.models.architectures import TokenHeadConfig
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size
-from beit_adapt.training.loop import train
+from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Results
 from pretrain.filling_in import save_filling_in
 from pretrain.masking import BlockMasker

@@ -16,7 +16,7 @@ from beit_adapt.console import say
 from beit_adapt.data.loader import Batch
 from beit_adapt.models.networks import as_float
 from beit_adapt.pictures import as_picture, save_sheet
-from beit_adapt.training.loop import train
+from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Results
 from pretrain.settings import TOKEN_PIXELS, TokenizerSettings
 from pretrain.tokenizer import Tokenizer, TokenizerConfig

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
+from beit_adapt.data.addresses import open_images
 from beit_adapt.data.loader import Batch, evaluation_batches, to_device
 from beit_adapt.data.order import SampleOrder, Stream, seed_all
-from beit_adapt.data.shards import open_images
 from beit_adapt.errors import DamagedImage
 from beit_adapt.hardware import pick_workers
 from beit_adapt.training.task import Task

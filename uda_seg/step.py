@@ -70,12 +70,11 @@ class AdaptationStep:
             rule = CrossDomainAttention(len(source), self.t2s, self.s2t, settings.cdac.stop_query_gradient)
             streams = rule.streams
         features = student.encode(torch.cat([source, mixed]), rule, self.matches_attention)
-        levels = dict(
-            zip(streams, zip(*(level.split(len(source)) for level in features.levels), strict=True), strict=True)
-        )
+        parts = [level.split(len(source)) for level in features.levels]
+        levels = {stream: [part[index] for part in parts] for index, stream in enumerate(streams)}
 
         # The head runs once for each stream, so that BatchNorm sees one stream at a time.
-        logits = {stream: student.decode(list(levels[stream])) for stream in streams}
+        logits = {stream: student.decode(levels[stream]) for stream in streams}
         as_in_paper = settings.cdac.weighting == "paper"
         guides = {
             "source": (labels, None),  # Eq. 2
@@ -100,6 +99,7 @@ class AdaptationStep:
 
         yield Pass(loss, terms | health_terms(pseudo, logits["mixed"], from_source))
 
+        # MIC, if it is on: the same pseudo-labels, from a target image that is mostly hidden.
         if settings.mic.enabled:
             hidden = hide_cells(disturb_colours(target, settings.augment), student.mean, settings.mic)
             loss = self.pixel_loss(student.decode(student.encode(hidden).levels), pseudo.labels, pseudo.weight)

@@ -13,7 +13,7 @@ from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import SegmentHeadConfig, ViTConfig
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.models.transfer import open_backbone, transfer, with_own_tables
-from beit_adapt.training.loop import train
+from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Results, Task
 from uda_seg.domains import Domains
 from uda_seg.evaluation import evaluate, show_results

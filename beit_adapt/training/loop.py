@@ -1,10 +1,9 @@
 """The one training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
-from typing import TypeVar
 
 import torch
 
@@ -14,21 +13,17 @@ from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
-from beit_adapt.hardware import autocast, pick_device, pick_dtype, when_out_of_memory
+from beit_adapt.hardware import autocast
 from beit_adapt.models.backbone import Backbone
 from beit_adapt.models.folder import load_strictly, write_folder
 from beit_adapt.training.batches import MicroBatches
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.optimizer import learning_rate
-from beit_adapt.training.plan import describe_plan, rehearse
 from beit_adapt.training.run_folder import RunFolder
-from beit_adapt.training.settings import RunSettings
 from beit_adapt.training.signals import StopRequest
 from beit_adapt.training.states import State
 from beit_adapt.training.tally import Tally
 from beit_adapt.training.task import Phase, Results, Task
-
-Settings = TypeVar("Settings", bound=RunSettings)
 
 
 class Trainer:
@@ -151,32 +146,3 @@ class Trainer:
             ranks.from_first(lambda: self.task.finish(folder.path, results))
         ranks.from_first(lambda: write_json(folder.results, results))
         say(f"The model is in {folder.model}.")
-
-
-def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task]) -> None:
-    """Start, resume or rehearse the run that `settings` describe."""
-    remedy = "Add --train.recompute true, which a saved run accepts, or start with a lower --train.micro_batch_size."
-    with StopRequest() as stop, closing(RunFolder(settings)) as folder, when_out_of_memory(remedy):
-        device = pick_device()
-        dtype = pick_dtype(settings.train.precision, device)
-        ranks.join(device)
-        settings.train.micro_batches_per_rank(ranks.count())
-        settings.train.check_zero(dtype == torch.float16)
-        ranks.from_first(folder.check)
-
-        seed_all(settings.train.seed, Stream.WEIGHTS)
-        trainer = Trainer(make_task(settings, device), folder, dtype)
-        describe_plan(trainer.task, dtype)
-        if settings.dry_run:
-            rehearse(trainer)
-            return
-
-        ranks.from_first(folder.claim)
-        step = ranks.from_first(folder.rewind)
-        if step is None and ranks.from_first(folder.model.exists):
-            say(f"This run has finished, and its state was removed. The model is in {folder.model}.")
-            return
-        stop.listen()
-        trainer.run(None if step is None else folder.states.load(step), stop)
-        with stop.nothing_to_save():
-            trainer.finish()

@@ -1,13 +1,10 @@
 """What a run is about to do, and `--dry_run`, which tries it for a few steps."""
 
-from __future__ import annotations
-
 import resource
 import shutil
 import sys
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -16,10 +13,8 @@ from beit_adapt import ranks
 from beit_adapt.console import duration, say
 from beit_adapt.errors import UserError
 from beit_adapt.training.engine import Engine
+from beit_adapt.training.loop import Trainer
 from beit_adapt.training.task import Task
-
-if TYPE_CHECKING:
-    from beit_adapt.training.loop import Trainer
 
 WARM_STEPS, TIMED_STEPS = 2, 3
 GB = 1e9

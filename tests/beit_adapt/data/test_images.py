@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from beit_adapt.data.addresses import open_images
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.colour import jitter
 from beit_adapt.data.images import centre_crop, read_image, upright_size
-from beit_adapt.data.shards import open_images
 from beit_adapt.errors import DamagedImage, UserError
 from tests.support import noise, save
 

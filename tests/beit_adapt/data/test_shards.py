@@ -12,8 +12,8 @@ from PIL import Image
 
 from beit_adapt.data import order as order_module
 from beit_adapt.data import tar_index
+from beit_adapt.data.addresses import open_images
 from beit_adapt.data.order import SampleOrder
-from beit_adapt.data.shards import open_images
 from beit_adapt.errors import UserError
 from tests.support import Payload, cli, labelled, png, refusal, served, write_tar
 
@@ -133,7 +133,7 @@ def test_a_failed_download_is_tried_again(shards, tmp_path, monkeypatch):
     first.unlink()
     second.unlink()
     monkeypatch.setattr(
-        "beit_adapt.data.shards.time.sleep", lambda pause: pause == 5 and shutil.copy(shards / first.name, first)
+        "beit_adapt.data.remote_shards.time.sleep", lambda pause: pause == 5 and shutil.copy(shards / first.name, first)
     )
     assert remote.image(0).size == (64, 64)
     with pytest.raises(UserError, match=r"shard-000001\.tar could not be fetched"):

@@ -1,0 +1,26 @@
+"""Opening whatever `--data` names."""
+
+import os
+from pathlib import Path
+
+from beit_adapt.checks import is_url
+from beit_adapt.data.image_sets import FolderImages, ImageSet, split_folder
+from beit_adapt.data.images import is_clutter
+from beit_adapt.data.remote_shards import RemoteShards
+from beit_adapt.data.shards import INFO_FILE, LocalShards
+from beit_adapt.errors import UserError
+
+
+def open_images(address: str, split: str = "train") -> ImageSet:
+    """Shards or an image folder. `split` chooses where the address holds both a training and a validation set."""
+    if is_url(address):
+        return RemoteShards(address, split)
+    path = Path(address)
+    if path.is_file():
+        if path.suffix != ".tar":
+            raise UserError(f"{path} is a file. Give a folder of images or of .tar shards.")
+        return LocalShards(path.parent, [path.name], split, use_info=False)
+    path = split_folder(path, split)
+    entries = sorted(entry.name for entry in os.scandir(path) if not is_clutter(entry.name))
+    tars = [name for name in entries if name.endswith(".tar")]
+    return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)
