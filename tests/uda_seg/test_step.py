@@ -1,4 +1,6 @@
 import json
+from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from beit_adapt.models.architectures import MiTConfig, ModelConfig, SegmentHeadC
 from beit_adapt.models.backbone import Projection
 from beit_adapt.models.importing import import_weights
 from beit_adapt.models.networks import Segmenter
+from benchmarks.released_step import ReleasedStep
 from tests.support import ROOT, randomized, relative_error, settings_for
 from uda_seg import step as step_module
 from uda_seg.attention_loss import attention_loss
@@ -241,3 +244,24 @@ def test_the_teacher_removes_the_bias_of_class_weights():
     student.head.classifier.bias.data += weights.log()  # what training under these weights does
     corrected = Teacher(student, TeacherSettings(), weights)(batch["target"], batch["real"])
     assert (corrected.labels == plain.labels).float().mean() > 0.999
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_the_step_equals_the_plain_one_for_every_backbone(family, monkeypatch):
+    student, batch = small_segmenter(family), small_batch()
+    student.head.classifier.weight.data *= 20  # so that some pixels are confident
+    plain = ReleasedStep(deepcopy(student), [2], partial(torch.autocast, "cpu", enabled=False))
+    flags = (
+        "--augment.jitter_chance 0 --augment.blur_chance 0 --teacher.threshold 0.968 --feature_distance.classes [car]"
+    )
+    step = AdaptationStep(student, step_settings(flags))
+    plain.student.load_state_dict(randomized(student, 0.02).train().state_dict())  # away from teacher and anchor
+    mask = batch["labels"] == 1
+    monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: mask)
+
+    (done,) = step.passes(batch)
+    done.loss.backward()
+    expected = plain.backward(batch["source"] / 255, batch["labels"].long(), batch["target"] / 255, mask)
+    assert done.loss.item() == pytest.approx(expected, rel=1e-5)
+    ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (student, plain.student))
+    assert relative_error(ours, theirs) < 1e-3
