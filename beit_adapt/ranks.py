@@ -1,5 +1,6 @@
 """The processes of one job. Every function also works in a lone process that joined no group."""
 
+import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -44,12 +45,20 @@ def count() -> int:
 def _host_group() -> Any:
     """Flags and objects travel between CPUs, so that sharing them never waits for a GPU."""
     try:
-        return dist.new_group(backend="gloo", timeout=TIMEOUT)
+        group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     except RuntimeError as error:
         raise UserError(
             f"The nodes cannot reach each other by their host names ({str(error).splitlines()[0]}). Set "
             "GLOO_SOCKET_IFNAME to the network interface that joins them."
         ) from None
+    atexit.register(_leave_host_group)
+    return group
+
+
+def _leave_host_group() -> None:
+    """Ends its threads. One that still holds the last message when Python shuts down aborts the process."""
+    dist.destroy_process_group(_host_group())
+    _host_group.cache_clear()
 
 
 def share_of(length: int) -> range:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import product
+from itertools import chain
 
 import torch
 from PIL import Image
@@ -13,6 +13,7 @@ from beit_adapt.data.images import to_tensor
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.decoders import resize
 from beit_adapt.models.networks import Segmenter
+from beit_adapt.models.windows import cover, overlap_mean, size_of
 from beit_adapt.settings import InferenceSettings
 
 # Attention grows with the square of the area, so larger images are cut into windows whatever the setting.
@@ -41,29 +42,12 @@ def apply_overrides(model: Segmenter, settings: InferenceSettings) -> None:
     )
 
 
-def window_starts(length: int, window: int) -> list[int]:
-    """Half a window apart. The last one ends at the edge."""
-    stride, last = max(1, window // 2), max(0, length - window)
-    return [min(turn * stride, last) for turn in range(math.ceil(last / stride) + 1)]
-
-
 def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window: Size) -> Tensor:
     """The mean of the logits of all windows that cover each pixel. `image` is (3, height, width)."""
-    height, width = image.shape[-2:]
-    places = [
-        (slice(None), slice(top, top + window[0]), slice(left, left + window[1]))
-        for top, left in product(window_starts(height, window[0]), window_starts(width, window[1]))
-    ]
-    together = max(1, PIXELS_PER_PASS // math.prod(window))
-    total, cover = None, torch.zeros(1, height, width, device=image.device)
-    for first in range(0, len(places), together):
-        group = places[first : first + together]
-        for place, logits in zip(group, logits_of(torch.stack([image[place] for place in group])), strict=True):
-            total = logits.new_zeros(len(logits), height, width) if total is None else total
-            total[place] += logits
-            cover[place] += 1
-    assert total is not None
-    return total.div_(cover)
+    boxes, together = cover(size_of(image), window), max(1, PIXELS_PER_PASS // math.prod(window))
+    groups = (boxes[first : first + together] for first in range(0, len(boxes), together))
+    logits = chain.from_iterable(logits_of(torch.stack([box.cut(image) for box in group])) for group in groups)
+    return overlap_mean(zip(boxes, logits, strict=True), size_of(image))
 
 
 def _best_class(logits: Tensor, size: Size) -> Tensor:

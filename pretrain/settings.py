@@ -56,6 +56,14 @@ class MaskSettings:
     min_block: Count = 16
     """Fewest patches in a rectangle. The last rectangles are smaller, to meet the count exactly."""
 
+    def count(self, patches: int) -> int:
+        if not 0 < (count := round(self.share * patches)) < patches:
+            raise UserError(
+                f"--mask.share {self.share} masks {count} of {patches} patches, but some must be masked and "
+                "some must stay."
+            )
+        return count
+
 
 @dataclass(kw_only=True)
 class PretrainSettings(RunSettings):

@@ -13,6 +13,7 @@ from torch import Tensor
 from beit_adapt import ranks
 from beit_adapt.data.colour import jitter
 from beit_adapt.data.loader import Batch
+from beit_adapt.data.masking import BlockMasker
 from beit_adapt.files import digest
 from beit_adapt.models.architectures import TokenHeadConfig
 from beit_adapt.models.folder import weights_digest
@@ -21,7 +22,6 @@ from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size
 from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Results
 from pretrain.filling_in import save_filling_in
-from pretrain.masking import BlockMasker
 from pretrain.settings import TOKEN_PIXELS, PretrainSettings
 from pretrain.tokenizer_files import open_tokenizer
 from pretrain.unlabelled_task import UnlabelledTask
@@ -35,7 +35,7 @@ class PretrainTask(UnlabelledTask):
         start = open_backbone(settings.backbone)
         shape = replace(vit_at_size(start.config, settings.size, "--size"), mask_token=True, final_norm=True)
         self.side = shape.grid[0]
-        self.masker = BlockMasker(self.side, settings.mask)
+        self.masker = BlockMasker(shape.grid, settings.mask.count(self.side**2), settings.mask.min_block)
 
         self.tokenizer = open_tokenizer(settings.tokenizer)
         self.data_identity = digest([self.data_identity, weights_digest(self.tokenizer.encoder)])

@@ -28,7 +28,7 @@ def query_attention(model: Segmenter, image: Image.Image, pixel: Pixel, block: i
         raise UserError(
             f"The figure takes images of up to {MAX_WHOLE_PIXELS:,} pixels at the model's scale. Crop them."
         )
-    projections = model.encode(scaled[None], keep_projections=True).projections
+    projections = model.encode(model.context(scaled[None]), keep_projections=True).projections
     if not -len(projections) <= block < len(projections):
         raise UserError(f"--block: {block} is outside this model's {len(projections)} blocks.")
     projection = projections[block].patches_only()

@@ -35,17 +35,16 @@ def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, ke
 def attention_loss(student: list[Projection], teacher: list[Projection], from_source: Tensor) -> Tensor:
     """The mean over blocks, and over every element of their maps.
 
-    `student` holds [source, mixed] on the batch axis and `teacher` [source, target]. `from_source` is the
+    `student` holds the mixed images, and `teacher` [source, target] on the batch axis. `from_source` is the
     (batch, height, width) mix mask. Maps are rebuilt in the backward pass, so only one block's exist at a time.
     """
-    batch = len(from_source)
     sides = {
         grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}
     }
     losses = [
         checkpoint(
             _block_loss,
-            ours.images(slice(batch, None)).patches_only(),
+            ours.patches_only(),
             theirs.patches_only(),
             sides[ours.query_grid],
             sides[ours.key_grid],

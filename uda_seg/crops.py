@@ -86,9 +86,12 @@ class Cropper:
                 break
         return self._flip_and_pad((window.image(image), PADDING_GREY), (torch.from_numpy(window.mask(mask)), IGNORE))
 
-    def unlabelled(self, path: Path) -> list[Tensor]:
-        """The image, and which of its pixels are not padding."""
+    def unlabelled(self, path: Path, margins: tuple[int, int, int] = (0, 0, 0)) -> list[Tensor]:
+        """The image, which of its pixels are not padding, and which also lie within the image's margins."""
         image = read_image(path)
         window = self._window(self._scale(image))
-        real = torch.ones(window.height, window.width, dtype=torch.bool)
-        return self._flip_and_pad((window.image(image), PADDING_GREY), (real, False))
+        (rows, columns), (top, bottom, sides) = window.scaled, margins
+        down, across = torch.arange(window.height)[:, None] + window.top, torch.arange(window.width) + window.left
+        trusted = ((top <= down) & (down < rows - bottom)) & ((sides <= across) & (across < columns - sides))
+        real = torch.ones_like(trusted)
+        return self._flip_and_pad((window.image(image), PADDING_GREY), (real, False), (trusted, False))

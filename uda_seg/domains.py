@@ -60,11 +60,12 @@ class Domains:
         if self.val is not None:
             require_scorable(self.val, self.val.coding(self.coding))
 
-        source_size = settings.source_size or source.layout.size
-        usual_size = (target and target.layout.size) or source_size
+        source_size = settings.source_size or source.layout.training_size(settings.hrda)
+        usual_size = (target and target.layout.training_size(settings.hrda)) or source_size
         self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
         self.source_cropper = Cropper(source_size, settings.crop_size, settings.augment.zoom)
         self.target_cropper = Cropper(self.target_size, settings.crop_size, settings.augment.zoom)
+        self.margins = settings.teacher.image_margins
 
         rare, seed = settings.rare_classes, settings.train.seed
         self.rare_classes = RareClassSampler(counts, rare.temperature, settings.crop_size) if rare.enabled else None
@@ -81,8 +82,9 @@ class Domains:
         if self.target is None:
             return {"source": source, "labels": labels}
         try:
-            target, real = self.target_cropper.unlabelled(self.target.images[self.target_order[position]])
+            path = self.target.images[self.target_order[position]]
+            target, real, trusted = self.target_cropper.unlabelled(path, self.margins)
         except DamagedImage as cause:
             cause.among = len(self.target)
             raise
-        return {"source": source, "labels": labels, "target": target, "real": real}
+        return {"source": source, "labels": labels, "target": target, "real": real, "trusted": trusted}

@@ -32,6 +32,9 @@ class Layout:
     image_ending: str = ""
     label_ending: str = ""
 
+    def training_size(self, hrda: bool) -> Size | None:
+        return (2 * self.size[0], 2 * self.size[1]) if hrda and self.size else self.size
+
 
 CITYSCAPES = Layout(
     "Cityscapes",

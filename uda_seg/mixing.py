@@ -8,7 +8,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from beit_adapt.data.colour import jitter
 from uda_seg.masks import IGNORE
-from uda_seg.settings import AugmentSettings, MaskedConsistencySettings
+from uda_seg.settings import AugmentSettings
 
 BLUR_SIGMAS = 0.15, 1.15
 BLUR_KERNEL = 11  # over four sigmas to each side
@@ -33,11 +33,3 @@ def disturb_colours(images: Tensor, settings: AugmentSettings) -> Tensor:
         if random.random() < settings.blur_chance:
             images = gaussian_blur(images, [BLUR_KERNEL] * 2, [random.uniform(*BLUR_SIGMAS)] * 2)
     return images
-
-
-def hide_cells(images: Tensor, mean: Tensor, settings: MaskedConsistencySettings) -> Tensor:
-    """MIC's masking (Hoyer et al. 2023). The mean colour is zero after normalisation."""
-    height, width = images.shape[-2:]
-    cell = settings.cell
-    hidden = torch.rand(len(images), 1, -(-height // cell), -(-width // cell), device=images.device) < settings.share
-    return torch.where(hidden.repeat_interleave(cell, 2).repeat_interleave(cell, 3)[..., :height, :width], mean, images)

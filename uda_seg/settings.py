@@ -5,7 +5,7 @@ from typing import Literal
 
 from beit_adapt.checks import Count, Existing, File, ModelName, Output, Positive, Share, Weight, Whole
 from beit_adapt.errors import UserError
-from beit_adapt.models.architectures import Size
+from beit_adapt.models.architectures import MIN_HRDA_SIDE, Size
 from beit_adapt.settings import InferenceSettings
 from beit_adapt.training.settings import BackboneRunSettings, TrainSettings
 
@@ -22,7 +22,7 @@ class HeadSettings:
     channels: Count = 256
     """Width of the head."""
     inference: Literal["whole", "sliding"] | None = None
-    """How the finished model sees an image. Default: whole for a MiT, windows of the crop's size for a ViT."""
+    """How the finished model sees an image. Default: windows of the crop's size, but whole for a MiT without HRDA."""
 
 
 @dataclass(kw_only=True)
@@ -63,6 +63,8 @@ class TeacherSettings:
     """Pseudo-labels are weighted by the share of pixels that are at least this confident."""
     margins: tuple[Whole, Whole] = (0, 0)
     """Rows at the top and bottom of a crop whose pseudo-labels are ignored, counted on a crop 512 high."""
+    image_margins: tuple[Whole, Whole, Whole] = (0, 0, 0)
+    """The same for pixels at the top, the bottom and each side of the whole resized image, before cropping."""
 
 
 @dataclass(kw_only=True)
@@ -88,9 +90,15 @@ class MaskedConsistencySettings:
     enabled: bool = False
     """Adds one more pass to each step."""
     share: Share = 0.7
-    """Chance that a cell is hidden."""
-    cell: Count = 32
-    """Side of a cell, in pixels."""
+    """Share of the cells that are hidden."""
+    masking: Literal["pixels", "tokens", "blocks"] = "pixels"
+    """tokens swaps in a ViT's mask token. blocks does so too, in BEiT's rectangles."""
+    cell: Count | None = None
+    """Side of a cell, in pixels. Default: 32 for pixels and one token otherwise; twice that with HRDA."""
+    colour: bool = True
+    """Jitter and blur the target images first."""
+    with_source: bool = False
+    """Source images take the place of the first half of the target images."""
     weight: Weight = 1.0
     """Weight of the loss."""
 
@@ -121,8 +129,10 @@ class AdaptationSettings(BackboneRunSettings):
     """cdac is daformer with cross-domain attention."""
     backbone: ModelName = "nvidia/mit-b5"
     """The model to start from."""
-    crop: Count | tuple[Count, Count] = PAPER_CROP
-    """One side, or [height, width]."""
+    hrda: bool = False
+    """Fuse a half-size context view of the crop with a full-size detail view. Doubles the benchmarks' sizes."""
+    crop: Count | tuple[Count, Count] | None = None
+    """One side, or [height, width]. Default: 512, or 1024 with HRDA."""
     source_size: Count | tuple[Count, Count] | None = None
     """Shorter side, or [height, width], before cropping. Default: the benchmark's size, or each image's own."""
     target_size: Count | None = None
@@ -153,7 +163,8 @@ class AdaptationSettings(BackboneRunSettings):
 
     @property
     def crop_size(self) -> Size:
-        return (self.crop, self.crop) if isinstance(self.crop, int) else self.crop
+        crop = self.crop or PAPER_CROP * (1 + self.hrda)
+        return (crop, crop) if isinstance(crop, int) else crop
 
     def check(self) -> None:
         super().check()
@@ -161,6 +172,8 @@ class AdaptationSettings(BackboneRunSettings):
             raise UserError(f"--method {self.method} needs --target, a folder of images to adapt to.")
         if min(self.crop_size) < MIN_CROP:
             raise UserError(f"--crop: each side must be at least {MIN_CROP}, not {self.crop}.")
+        if self.hrda and any(side < MIN_HRDA_SIDE or side % 32 for side in self.crop_size):
+            raise UserError(f"--crop: HRDA needs multiples of 32 from {MIN_HRDA_SIDE} up, not {self.crop}.")
         if self.perturbation != "none" and self.method != "daformer":
             raise UserError(f"--perturbation {self.perturbation} goes with --method daformer, not {self.method}.")
         if sum(self.teacher.margins) >= PAPER_CROP:

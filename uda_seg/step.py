@@ -11,16 +11,20 @@ from beit_adapt.data.colour import jitter
 from beit_adapt.data.loader import Batch
 from beit_adapt.models.decoders import resize
 from beit_adapt.models.networks import Segmenter, as_float
+from beit_adapt.models.windows import size_of
 from beit_adapt.training.task import Pass
 from uda_seg.attention_loss import attention_loss, weight_for_keys
 from uda_seg.cross_attention import CrossDomainAttention
 from uda_seg.feature_distance import feature_distance
 from uda_seg.health import health_terms
+from uda_seg.masked_consistency import encode_hidden
 from uda_seg.masks import IGNORE
-from uda_seg.mixing import class_mix_mask, disturb_colours, hide_cells
+from uda_seg.mixing import class_mix_mask, disturb_colours
 from uda_seg.perturbations import PERTURBATIONS
+from uda_seg.relay import Relay
 from uda_seg.settings import AdaptationSettings
 from uda_seg.teacher import Teacher
+from uda_seg.views import Prediction, draw_views
 
 
 class AdaptationStep:
@@ -39,42 +43,44 @@ class AdaptationStep:
             list(map(student.class_names.index, distance.classes)), device=student.device
         )
 
-    def pixel_loss(self, logits: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
+    def pixel_loss(self, predictions: list[Prediction], labels: Tensor, weight: Tensor | None = None) -> Tensor:
         """Eqs. 2 to 4: cross-entropy at the labels' size, divided by all pixels, ignored ones included."""
-        logits = resize(logits.float().contiguous(), labels.shape[-2:])
-        losses = F.cross_entropy(logits, labels, self.class_weights, ignore_index=IGNORE, reduction="none")
-        return (losses if weight is None else losses * weight).mean()
+        terms = []
+        for logits, box, share in predictions:
+            logits = resize(logits.float().contiguous(), (box.height, box.width))
+            losses = F.cross_entropy(logits, box.cut(labels), self.class_weights, ignore_index=IGNORE, reduction="none")
+            terms.append(share * (losses if weight is None else losses * box.cut(weight)).mean())
+        return torch.stack(terms).sum()
 
     def passes(self, batch: Batch, adapting: bool = True) -> Iterator[Pass]:
-        """`batch` holds `source` and `target` (B, 3, H, W), and `labels` and `real` (B, H, W)."""
+        """`batch` holds `source` and `target` (B, 3, H, W), and `labels`, `real` and `trusted` (B, H, W)."""
         student, settings = self.student, self.settings
         source, labels = as_float(batch["source"]), batch["labels"].long()
+        views = draw_views(student, size_of(source))
         if settings.augment.source_jitter:
             (source,) = jitter([source], settings.augment.source_jitter)
         if self.teacher is None or not adapting:
-            loss = self.pixel_loss(student.decode(student.encode(source).levels), labels)  # Eq. 2
+            loss = self.pixel_loss(views.predictions(student.encode(views(source)).levels), labels)  # Eq. 2
             yield Pass(loss, {"source": loss})
             return
 
         # Section 3.1: the teacher labels the target, and half of the source's classes are pasted over it.
         target = as_float(batch["target"])
-        pseudo = self.teacher(target, batch["real"], source if self.matches_attention else None)
+        pseudo = self.teacher(target, batch["real"], batch["trusted"], source if self.matches_attention else None)
         from_source = class_mix_mask(labels)  # M
         mixed = disturb_colours(torch.where(from_source[:, None], source, target), settings.augment)
         mixed_labels = torch.where(from_source, labels, pseudo.labels)
         mixed_weight = torch.where(from_source, 1.0, pseudo.weight)  # q
 
         # Section 3.2: all streams pass the backbone together, stacked on the batch axis.
-        rule, streams = PERTURBATIONS[settings.perturbation](), ["source", "mixed"]
+        images = torch.cat([views(source), views(mixed)])
+        rule, streams, rows = PERTURBATIONS[settings.perturbation](), ["source", "mixed"], len(images) // 2
         if self.t2s or self.s2t:
-            rule = CrossDomainAttention(len(source), self.t2s, self.s2t, settings.cdac.stop_query_gradient)
+            rule = CrossDomainAttention(rows, self.t2s, self.s2t, settings.cdac.stop_query_gradient)
             streams = rule.streams
-        features = student.encode(torch.cat([source, mixed]), rule, self.matches_attention)
-        parts = [level.split(len(source)) for level in features.levels]
-        levels = {stream: [part[index] for part in parts] for index, stream in enumerate(streams)}
+        features = student.encode(images, rule, self.matches_attention)
 
-        # The head runs once for each stream, so that BatchNorm sees one stream at a time.
-        logits = {stream: student.decode(levels[stream]) for stream in streams}
+        # The head takes one stream at a time, which is also how BatchNorm must see them.
         as_in_paper = settings.cdac.weighting == "paper"
         guides = {
             "source": (labels, None),  # Eq. 2
@@ -82,25 +88,37 @@ class AdaptationStep:
             "t2s": (labels, None if as_in_paper else mixed_weight),  # Eq. 4
             "s2t": (mixed_labels, mixed_weight if as_in_paper else None),
         }
-        terms = {stream: self.pixel_loss(logits[stream], *guides[stream]) for stream in streams}
-        pairs = ([terms[name] for name in pair if name in terms] for pair in (("source", "t2s"), ("mixed", "s2t")))
-        loss = torch.stack([torch.stack(pair).mean() for pair in pairs]).sum()  # Eq. 5
+        relay = Relay(features.levels, len(streams))
+        for stream, levels in zip(streams, relay.streams, strict=True):
+            predictions = views.predictions(levels)
+            loss = self.pixel_loss(predictions, *guides[stream])
+            health = health_terms(pseudo, predictions[0].logits, from_source) if stream == "mixed" else {}
+            paired = self.t2s if stream in ("source", "t2s") else self.s2t
+            yield Pass(loss / (1 + paired), {stream: loss} | health)  # Eq. 5
 
         # Section 3.3: the student attends in the mixed image as the teacher does in its two parts.
+        loss, terms = relay.loss(), {}
         if self.matches_attention:
-            terms["attention"] = attention_loss(features.projections, pseudo.projections, from_source)  # Eq. 7
-            weight = settings.cdac.attention_weight or weight_for_keys(features.projections)
-            loss = loss + weight * terms["attention"]  # Eq. 8
-
+            on_mixed = [block.images(slice(rows, rows + len(mixed))) for block in features.projections]
+            terms["attention"] = attention_loss(on_mixed, pseudo.projections, from_source)  # Eq. 7
+            loss = loss + (settings.cdac.attention_weight or weight_for_keys(on_mixed)) * terms["attention"]  # Eq. 8
         if self.frozen is not None:
-            anchor = self.frozen(student.fit(source)).levels[-1]
-            terms["feature_distance"] = feature_distance(levels["source"][-1], anchor, labels, self.anchored_classes)
+            ours, anchor = (
+                features.levels[-1][: len(source)],
+                self.frozen(student.fit(images[: len(source)])).levels[-1],
+            )
+            terms["feature_distance"] = feature_distance(ours, anchor, labels, self.anchored_classes)
             loss = loss + settings.feature_distance.weight * terms["feature_distance"]
+        yield Pass(loss, terms)
 
-        yield Pass(loss, terms | health_terms(pseudo, logits["mixed"], from_source))
-
-        # MIC, if it is on: the same pseudo-labels, from a target image that is mostly hidden.
-        if settings.mic.enabled:
-            hidden = hide_cells(disturb_colours(target, settings.augment), student.mean, settings.mic)
-            loss = self.pixel_loss(student.decode(student.encode(hidden).levels), pseudo.labels, pseudo.weight)
-            yield Pass(settings.mic.weight * loss, {"masked": loss})
+        # MIC: the same pseudo-labels, from a target image that is mostly hidden.
+        if (mic := settings.mic).enabled:
+            images = disturb_colours(target, settings.augment) if mic.colour else target
+            guide = pseudo.labels, pseudo.weight
+            if mic.with_source:
+                is_source = (torch.arange(len(source), device=source.device) < len(source) // 2)[:, None, None]
+                images = torch.where(is_source[:, None], source, images)
+                guide = torch.where(is_source, labels, pseudo.labels), torch.where(is_source, 1.0, pseudo.weight)
+            views = draw_views(student, size_of(source))
+            loss = self.pixel_loss(views.predictions(encode_hidden(images, views, mic).levels), *guide)
+            yield Pass(mic.weight * loss, {"masked": loss})

@@ -25,14 +25,20 @@ from uda_seg.step import AdaptationStep
 def build_segmenter(settings: AdaptationSettings, class_names: tuple[str, ...], **about_data: Any) -> Segmenter:
     start = open_backbone(settings.backbone, settings.architecture)
     shape, head = start.config.architecture, settings.head
+    masks_tokens = settings.mic.enabled and settings.mic.masking != "pixels"
+    if masks_tokens and not (isinstance(shape, ViTConfig) and (shape.mask_token or start.tensors is None)):
+        raise UserError(f"--mic.masking {settings.mic.masking} needs a mask token, and {settings.backbone} has none.")
     if isinstance(shape, ViTConfig):
-        rows, columns = (-(-side // shape.stride) for side in settings.crop_size)
+        token = shape.stride * (1 + settings.hrda)
+        if settings.hrda and any(side % token for side in settings.crop_size):
+            raise UserError(f"--crop: with this backbone, HRDA needs multiples of {token}, not {settings.crop}.")
+        rows, columns = (-(-side // token) for side in settings.crop_size)
         final_norm = shape.final_norm and head.decoder == "light"
-        shape = replace(with_own_tables(shape), grid=(rows, columns), mask_token=False, final_norm=final_norm)
+        shape = replace(with_own_tables(shape), grid=(rows, columns), mask_token=masks_tokens, final_norm=final_norm)
     elif head.decoder == "light":
         raise UserError("--head.decoder light needs a ViT, but the backbone is a MiT.")
-    inference = head.inference or ("sliding" if isinstance(shape, ViTConfig) else "whole")
-    head_config = SegmentHeadConfig(head.decoder, head.channels, inference=inference, **about_data)
+    inference = head.inference or ("sliding" if isinstance(shape, ViTConfig) or settings.hrda else "whole")
+    head_config = SegmentHeadConfig(head.decoder, head.channels, settings.hrda, inference=inference, **about_data)
     config = replace(
         start.config, architecture=shape, image_size=settings.crop_size, head=head_config, class_names=class_names
     )

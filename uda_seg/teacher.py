@@ -40,15 +40,15 @@ class Teacher(nn.Module):
         torch._foreach_lerp_(list(self.network.parameters()), list(student.parameters()), 1 - momentum)
 
     @torch.no_grad()
-    def forward(self, target: Tensor, real: Tensor, source: Tensor | None = None) -> PseudoLabels:
-        """`real` is false on padding. The source passes the backbone alone, for the attention loss."""
+    def forward(self, target: Tensor, real: Tensor, trusted: Tensor, source: Tensor | None = None) -> PseudoLabels:
+        """`real` is false on padding, and `trusted` on margins too. The source is there for the attention loss."""
         images = target if source is None else torch.cat([source, target])
-        features = self.network.encode(images, keep_projections=source is not None)
-        logits = self.network.decode([level[-len(target) :] for level in features.levels])
+        features = self.network.encode(self.network.context(images), keep_projections=source is not None)
+        logits = self.network.coarse_logits(target, [level[-len(target) :] for level in features.levels])
         confidence, labels = resize(logits.float() - self.class_bias, target.shape[-2:]).softmax(1).max(1)
 
         confident = (confidence >= self.settings.threshold) & real
-        weight = real * (confident.sum() / real.sum())
+        weight = trusted * (confident.sum() / real.sum())
         height = target.shape[-2]
         top, bottom = (round(rows * height / PAPER_CROP) for rows in self.settings.margins)
         weight[:, :top] = 0

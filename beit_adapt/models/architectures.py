@@ -8,6 +8,7 @@ Size = tuple[int, int]
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+MIN_HRDA_SIDE = 64  # half of it is the least that a MiT takes
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class ClassHeadConfig:
 class SegmentHeadConfig:
     decoder: Literal["daformer", "light"] = "daformer"
     channels: int = 256
+    hrda: bool = False
+    """Fuses a half-size context view with full-size detail views."""
     shorter_side: int | None = None
     """The scale of the target images in training. None keeps each image's own size."""
     inference: Literal["whole", "sliding"] = "whole"

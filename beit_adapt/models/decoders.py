@@ -9,6 +9,8 @@ from einops import rearrange
 from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
+from beit_adapt.models.windows import Box, size_of
+
 DILATIONS = (6, 12, 18)
 DROPOUT = 0.1
 
@@ -17,6 +19,16 @@ def resize(feature_map: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(feature_map.shape[-2:]) == tuple(size):
         return feature_map
     return F.interpolate(feature_map, size=tuple(size), mode="bilinear")
+
+
+def fuse_scales(context: Tensor, attention: Tensor, detail: Tensor, box: Box) -> Tensor:
+    """HRDA's up((1 - a) x context) + up(a) x detail, on a grid twice as fine as the context's. a is 0 outside `box`."""
+    height, width = (2 * side for side in size_of(context))
+    inside = torch.zeros_like(attention[0, 0])
+    box.at_stride(2).cut(inside).fill_(1)
+    attention = attention * inside
+    detail = F.pad(detail, (box.left, width - box.left - box.width, box.top, height - box.top - box.height))
+    return resize((1 - attention) * context, (height, width)) + resize(attention, (height, width)) * detail
 
 
 class DilatedDepthwise(nn.Conv2d):
@@ -71,30 +83,42 @@ class Pyramid(nn.ModuleList):
         ]
 
 
-class DAFormerHead(nn.Module):
-    """Hoyer et al. 2022: all levels at one size, fused by a 1x1 and three dilated separable branches."""
+class LevelStack(nn.ModuleList):
+    """Takes every level to the same channels and to the first level's size, and stacks them."""
 
-    def __init__(self, level_widths: Sequence[int], channels: int, classes: int) -> None:
+    def __init__(self, level_widths: Sequence[int], channels: int) -> None:
+        super().__init__(nn.Linear(width, channels) for width in level_widths)
+
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        embedded = (
+            embed(level.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) for embed, level in zip(self, levels, strict=True)
+        )
+        return torch.cat([resize(level, levels[0].shape[-2:]) for level in embedded], dim=1)
+
+
+class DAFormerHead(nn.Module):
+    """Hoyer et al. 2022: all levels at one size, fused by a 1x1 and three dilated separable branches.
+
+    Without branches a single 1x1 fuses them, which is HRDA's second head.
+    """
+
+    def __init__(self, level_widths: Sequence[int], channels: int, classes: int, branches: bool = True) -> None:
         super().__init__()
         stacked = channels * len(level_widths)
-        self.embed = nn.ModuleList(nn.Linear(width, channels) for width in level_widths)
-        self.branches = nn.ModuleList([_conv(stacked, channels, 1)])
-        for dilation in DILATIONS:
+        self.embed = LevelStack(level_widths, channels)
+        self.branches = nn.ModuleList([_conv(stacked, channels, 1)] if branches else [])
+        for dilation in DILATIONS if branches else ():
             depthwise, pointwise = _normalised(DilatedDepthwise(stacked, dilation)), _conv(stacked, channels, 1)
             self.branches.append(nn.Sequential(OrderedDict(depthwise=depthwise, pointwise=pointwise)))
-        self.fuse = _conv(channels * len(self.branches), channels, 3)
+        self.fuse = _conv(channels * len(self.branches), channels, 3) if branches else _conv(stacked, channels, 1)
         self.dropout = nn.Dropout2d(DROPOUT)
         self.classifier = _classifier(channels, classes)
 
     def forward(self, levels: list[Tensor]) -> Tensor:
-        size = levels[0].shape[-2:]
-        embedded = (
-            embed(level.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-            for embed, level in zip(self.embed, levels, strict=True)
-        )
-        stacked = torch.cat([resize(level, size) for level in embedded], dim=1)
-        fused = self.fuse(torch.cat([branch(stacked) for branch in self.branches], dim=1))
-        return self.classifier(self.dropout(fused))
+        stacked = self.embed(levels)
+        if self.branches:
+            stacked = torch.cat([branch(stacked) for branch in self.branches], dim=1)
+        return self.classifier(self.dropout(self.fuse(stacked)))
 
 
 class LightHead(nn.Module):

@@ -1,4 +1,4 @@
-"""Models from Microsoft, timm, transformers, NVIDIA and DAFormer. The architecture is read from the tensors."""
+"""Models from Microsoft, timm, transformers, NVIDIA, DAFormer and HRDA. The architecture is read from the tensors."""
 
 import math
 import re
@@ -26,7 +26,7 @@ from beit_adapt.models.architectures import (
 from beit_adapt.models.checkpoints import read_tensors
 from beit_adapt.models.folder import Weights
 from beit_adapt.models.positions import CLASS_TOKEN_ROWS
-from beit_adapt.models.renaming import DAFORMER_RULES, TABLE, Tensors, mit_names, rename, unwrap, vit_names
+from beit_adapt.models.renaming import TABLE, Tensors, daformer_names, mit_names, unwrap, vit_names
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
@@ -130,7 +130,10 @@ def _import_mit(tensors: Tensors, hints: dict[str, Any], is_daformer: bool) -> t
         return ModelConfig(shape, (224, 224)), ()
     classes, channels = tensors["head.classifier.weight"].shape[:2]
     names = CITYSCAPES_CLASSES if classes == len(CITYSCAPES_CLASSES) else _class_names(classes, {})
-    return ModelConfig(shape, (512, 512), SegmentHeadConfig(channels=channels, shorter_side=512), names), ("head.",)
+    hrda = "scale_attention.classifier.weight" in tensors
+    side = 1024 if hrda else 512
+    head = SegmentHeadConfig(channels=channels, hrda=hrda, shorter_side=side, inference="sliding" if hrda else "whole")
+    return ModelConfig(shape, (side, side), head, names), ("head.", "scale_attention.")
 
 
 def import_weights(path: Path) -> Weights:
@@ -147,8 +150,8 @@ def import_weights(path: Path) -> Weights:
             tensors = vit_names(tensors)
             config, head_prefixes = _import_vit(tensors, hints)
         else:
-            is_daformer = "decode_head.fuse_layer.bottleneck.conv.weight" in tensors
-            tensors = mit_names(rename(tensors, DAFORMER_RULES) if is_daformer else tensors)
+            is_daformer = any(name.endswith("head.fuse_layer.bottleneck.conv.weight") for name in tensors)
+            tensors = mit_names(daformer_names(tensors) if is_daformer else tensors)
             config, head_prefixes = _import_mit(tensors, hints, is_daformer)
     except (KeyError, ValueError):
         raise UserError(

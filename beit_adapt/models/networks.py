@@ -7,16 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from beit_adapt.models.architectures import (
+    MIN_HRDA_SIDE,
     ClassHeadConfig,
     ModelConfig,
     SegmentHeadConfig,
+    Size,
     TokenHeadConfig,
     ViTConfig,
 )
 from beit_adapt.models.backbone import SELF_ATTENTION, Features, SelfAttention
-from beit_adapt.models.decoders import DAFormerHead, LightHead, Pyramid, resize
+from beit_adapt.models.decoders import DAFormerHead, LightHead, Pyramid, fuse_scales, resize
 from beit_adapt.models.mit import MiT
 from beit_adapt.models.vit import ViT, init_layer
+from beit_adapt.models.windows import Box, cover, overlap_mean, size_of
 
 
 def as_float(images: Tensor) -> Tensor:
@@ -97,10 +100,16 @@ class Segmenter(Network):
         super().__init__(config, drop_path)
         assert isinstance(config.head, SegmentHeadConfig)
         self.head_config = config.head
-        widths, channels, classes = self.backbone.level_widths, config.head.channels, len(config.class_names)
-        light = config.head.decoder == "light"
-        self.pyramid = Pyramid(widths[-1]) if isinstance(self.backbone, ViT) and not light else nn.Identity()
-        self.head = LightHead(widths[-1], channels, classes) if light else DAFormerHead(widths, channels, classes)
+        shape, light = config.architecture, config.head.decoder == "light"
+        self.stride = shape.stride // 4 if isinstance(shape, ViTConfig) else 4  # of the head's logits
+        self.pyramid = Pyramid(shape.width) if isinstance(shape, ViTConfig) and not light else nn.Identity()
+        self.head = self.new_head()
+
+    def new_head(self, branches: bool = True) -> nn.Module:
+        widths, channels, classes = self.backbone.level_widths, self.head_config.channels, len(self.class_names)
+        if self.head_config.decoder == "light":
+            return LightHead(widths[-1], channels, classes)
+        return DAFormerHead(widths, channels, classes, branches)
 
     def fit(self, images: Tensor) -> Tensor:
         """Normalise, and resize to a size that the backbone covers without dropping pixels.
@@ -109,9 +118,9 @@ class Segmenter(Network):
         """
         normalized = self.normalize(images)
         if isinstance(self.backbone, MiT):
-            return resize(normalized, [max(32, side) for side in images.shape[-2:]])
+            return resize(normalized, [torch.sym_max(32, side) for side in size_of(images)])
         patch, stride = self.backbone.config.patch_size, self.backbone.config.stride
-        return resize(normalized, [math.ceil(side / stride) * patch for side in images.shape[-2:]])
+        return resize(normalized, [(side + stride - 1) // stride * patch for side in size_of(images)])
 
     def encode(self, images: Tensor, rule: SelfAttention = SELF_ATTENTION, keep_projections: bool = False) -> Features:
         return self.backbone(self.fit(images), rule, keep_projections)
@@ -120,11 +129,51 @@ class Segmenter(Network):
         """Logits at a quarter of the image's size."""
         return self.head(self.pyramid(levels))
 
+    def context(self, images: Tensor) -> Tensor:
+        """The view in which the backbone sees the images whole."""
+        return images
+
+    def coarse_logits(self, images: Tensor, context_levels: list[Tensor]) -> Tensor:
+        return self.decode(context_levels)
+
     def forward(self, images: Tensor) -> Tensor:
         """Logits (batch, classes, height, width) at the images' own size."""
-        return F.interpolate(self.decode(self.encode(images).levels).float(), images.shape[-2:], mode="bilinear")
+        logits = self.coarse_logits(images, self.encode(self.context(images)).levels)
+        return F.interpolate(logits.float(), size_of(images), mode="bilinear")
+
+
+class HRDASegmenter(Segmenter):
+    """Hoyer et al. 2022: the image at half size gives context, and windows at full size give detail."""
+
+    def __init__(self, config: ModelConfig, drop_path: float = 0.0) -> None:
+        super().__init__(config, drop_path)
+        self.scale_attention = self.new_head(branches=False)
+        self.detail_size = config.image_size[0] // 2, config.image_size[1] // 2
+
+    def _aligned_size(self, images: Tensor) -> Size:
+        """Sides whose halves hold whole tokens, so that the logits of all views lie on one grid."""
+        step = 8 * self.stride
+        height, width = (max(MIN_HRDA_SIDE, math.ceil(side / step) * step) for side in size_of(images))
+        return height, width
+
+    def context(self, images: Tensor) -> Tensor:
+        return resize(as_float(images), [side // 2 for side in self._aligned_size(images)])
+
+    def fuse(self, context_levels: list[Tensor], detail: Tensor, box: Box) -> Tensor:
+        """`detail` holds the logits of `box`. Outside it, the context stands alone."""
+        levels = self.pyramid(context_levels)
+        context, attention = self.head(levels).float(), self.scale_attention(levels).float().sigmoid()
+        return fuse_scales(context, attention, detail, box.at_stride(self.stride))
+
+    def coarse_logits(self, images: Tensor, context_levels: list[Tensor]) -> Tensor:
+        size = self._aligned_size(images)
+        images, whole, boxes = resize(as_float(images), size), Box(0, 0, *size), cover(size, self.detail_size)
+        details = self.decode(self.encode(torch.cat([box.cut(images) for box in boxes])).levels).split(len(images))
+        parts = zip((box.at_stride(self.stride) for box in boxes), details, strict=True)
+        return self.fuse(context_levels, overlap_mean(parts, whole.at_stride(self.stride)[2:]), whole)
 
 
 def build_network(config: ModelConfig, drop_path: float = 0.0) -> Network:
-    kinds = {"backbone": Network, "masked_model": MaskedModel, "classifier": Classifier, "segmenter": Segmenter}
-    return kinds[config.kind](config, drop_path)
+    if isinstance(config.head, SegmentHeadConfig):
+        return (HRDASegmenter if config.head.hrda else Segmenter)(config, drop_path)
+    return {"backbone": Network, "masked_model": MaskedModel, "classifier": Classifier}[config.kind](config, drop_path)

@@ -54,11 +54,13 @@ MIT_RULES: Rules = [
     (r"\.mlp\.dwconv\.dwconv\.", ".depthwise."),
 ]
 DAFORMER_RULES: Rules = [
-    (r"^decode_head\.embed_layers\.(\d)\.proj\.", r"head.embed.\1."),
-    (r"^decode_head\.fuse_layer\.aspp_modules\.", "head.branches."),
+    (r"^decode_head\.(?=scale_attention\.)", ""),
+    (r"^decode_head\.(head\.)?", "head."),
+    (r"\.embed_layers\.(\d)\.proj\.", r".embed.\1."),
+    (r"\.fuse_layer\.aspp_modules\.", ".branches."),
     (r"\.(depthwise|pointwise)_conv\.", r".\1."),
-    (r"^decode_head\.fuse_layer\.bottleneck\.", "head.fuse."),
-    (r"^decode_head\.conv_seg\.", "head.classifier."),
+    (r"\.fuse_layer\.(bottleneck\.)?", ".fuse."),
+    (r"\.conv_seg\.", ".classifier."),
 ]
 
 
@@ -95,6 +97,13 @@ def vit_names(tensors: Tensors) -> Tensors:
         tensors["mask_token"] = tensors["mask_token"].view(1, 1, -1)
     # A bias on keys cancels in the softmax.
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".k_bias")}
+
+
+def daformer_names(tensors: Tensors) -> Tensors:
+    """HRDA wraps DAFormer's head, and the wrapper may keep a classifier that nothing uses."""
+    if "decode_head.head.conv_seg.weight" in tensors:
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("decode_head.conv_seg.")}
+    return rename(tensors, DAFORMER_RULES)
 
 
 def mit_names(tensors: Tensors) -> Tensors:

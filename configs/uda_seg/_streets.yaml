@@ -1,5 +1,4 @@
-# What the three benchmarks share. Their image sizes follow from the data sets.
-crop: 512
+# What the three benchmarks share. Their image sizes and the crop follow from the data sets and --hrda.
 teacher:
   margins: [15, 120]  # Cityscapes' rectification marks and bonnet; the authors keep them for ACDC
 feature_distance:

@@ -8,8 +8,9 @@ from PIL import Image
 from beit_adapt import load_model, segmenting
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
 from beit_adapt.models.networks import Segmenter, as_float
+from beit_adapt.models.windows import window_starts
 from beit_adapt.prediction import masks_for
-from beit_adapt.segmenting import sliding_logits, window_starts
+from beit_adapt.segmenting import sliding_logits
 from tests.support import cli, noise, refusal, save
 
 

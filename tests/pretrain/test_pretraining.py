@@ -7,9 +7,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
+from beit_adapt.data.masking import BlockMasker
 from beit_adapt.errors import UserError
 from pretrain import tokenizer_files
-from pretrain.masking import BlockMasker
 from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
 from pretrain.tokenizer_files import open_tokenizer
@@ -18,18 +18,18 @@ from tests.support import Payload, cli, metrics, refusal, results, served, setti
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 
 
-@given(st.integers(2, 24), st.floats(0.01, 0.95), st.integers(1, 64), st.integers(0, 999))
-def test_masks_have_the_exact_count(side, share, min_block, seed):
-    assume(0 < round(share * side**2) < side**2)
+@given(st.integers(1, 24), st.integers(2, 24), st.floats(0.01, 1), st.integers(1, 64), st.integers(0, 999))
+def test_masks_have_the_exact_count(rows, columns, share, min_block, seed):
+    assume(count := round(share * rows * columns))
     random.seed(seed)
-    positions = BlockMasker(side, MaskSettings(share=share, min_block=min_block))().tolist()
-    assert len(set(positions)) == len(positions) == round(share * side**2)
-    assert positions[0] >= 0 and positions[-1] < side**2
+    positions = BlockMasker((rows, columns), count, min_block)().tolist()
+    assert len(set(positions)) == len(positions) == count
+    assert positions[0] >= 0 and positions[-1] < rows * columns
 
 
 def test_the_papers_mask_is_75_patches_in_blocks_of_16_or_more():
     random.seed(0)
-    masker = BlockMasker(14, MaskSettings())
+    masker = BlockMasker((14, 14), MaskSettings().count(196), MaskSettings().min_block)
     for _ in range(200):
         covered = set()
         for rectangle in masker.rectangles():

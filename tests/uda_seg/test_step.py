@@ -8,13 +8,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from beit_adapt import load_model
-from beit_adapt.data.order import Stream, seed_all
-from beit_adapt.models.architectures import MiTConfig, ModelConfig, SegmentHeadConfig, ViTConfig
 from beit_adapt.models.backbone import Projection
 from beit_adapt.models.importing import import_weights
-from beit_adapt.models.networks import Segmenter
 from benchmarks.released_step import ReleasedStep
-from tests.support import ROOT, randomized, relative_error, settings_for
+from tests.support import ROOT, randomized, relative_error
+from tests.uda_seg.small_steps import SHAPES, small_batch, small_segmenter, step_settings, take
 from uda_seg import step as step_module
 from uda_seg.attention_loss import attention_loss
 from uda_seg.cross_attention import CrossDomainAttention
@@ -25,29 +23,6 @@ from uda_seg.step import AdaptationStep
 from uda_seg.teacher import Teacher
 
 REFERENCE = ROOT / "tests/reference"
-SHAPES = {
-    "mit": MiTConfig(depths=(1, 1, 1, 1), widths=(8, 16, 24, 32), heads=(1, 2, 3, 4)),
-    "beit": ViTConfig(32, 4, 2, 64, grid=(4, 4), relative_positions="per_block", final_norm=False),
-    "dinov2": ViTConfig(32, 2, 2, 64, 14, (3, 3), absolute_positions=True, relative_positions="none", registers=2),
-}
-
-
-def step_settings(flags=""):
-    return settings_for("uda --config tiny --source . --target . --out unused", flags)
-
-
-def small_segmenter(family):
-    config = ModelConfig(SHAPES[family], (64, 96), SegmentHeadConfig(channels=8), ("road", "sky", "car"))
-    model = randomized(Segmenter(config)).train()
-    model.head.dropout.p = 0
-    return model
-
-
-def small_batch(labels=None):
-    source, target = torch.randint(256, (2, 2, 3, 64, 96), dtype=torch.uint8)
-    blocks = torch.randint(3, (2, 2, 3), dtype=torch.uint8).repeat_interleave(32, 1).repeat_interleave(32, 2)
-    labels = blocks if labels is None else torch.full_like(blocks, labels)
-    return {"source": source, "target": target, "labels": labels, "real": torch.ones(2, 64, 96, dtype=torch.bool)}
 
 
 def recording(network):
@@ -85,8 +60,7 @@ def test_step_reproduces_the_released_code(weighting, tmp_path, monkeypatch):
     student_logits, teacher_logits = recording(student), recording(step.teacher.network)
 
     batch = {"source": stored["input.source"], "target": stored["input.target"], "labels": stored["input.source_label"]}
-    (done,) = step.passes(batch | {"real": torch.ones(2, 128, 128, dtype=torch.bool)})
-    done.loss.backward()
+    done = take(step, batch | dict.fromkeys(("real", "trusted"), torch.ones(2, 128, 128, dtype=torch.bool)))
 
     for name, logits in zip(("source", "mixed", "t2s", "s2t", "teacher"), student_logits + teacher_logits, strict=True):
         assert relative_error(logits.detach(), stored[f"logits.{name}"]) < 1e-5, name
@@ -119,7 +93,7 @@ def test_without_cross_terms_the_loss_is_daformers(family, monkeypatch):
     plain = "--augment.jitter_chance 0 --augment.blur_chance 0 --teacher.threshold 0.45"
     off = "--cdac.t2s false --cdac.s2t false --cdac.attention_weight 0"
     losses = [
-        next(AdaptationStep(student, step_settings(f"{plain} {flags}")).passes(batch)).loss
+        take(AdaptationStep(student, step_settings(f"{plain} {flags}")), batch).loss
         for flags in (off, "--method daformer")
     ]
     assert torch.equal(*losses)
@@ -157,7 +131,8 @@ def test_prefix_tokens_stay_out_of_the_attention_loss():
         return [Projection(q, k, k, None, (2, 2), (2, 2), 3)]
 
     mask = torch.tensor([[[True, False], [True, True]]])
-    assert attention_loss(block(0.0), block(0.0), mask) == attention_loss(block(5.0), block(-5.0), mask) != 0
+    losses = [attention_loss([block(ours)[0].images(slice(1, 2))], block(-ours), mask) for ours in (0.0, 5.0)]
+    assert losses[0] == losses[1] != 0
 
 
 @pytest.mark.parametrize("family", SHAPES)
@@ -167,8 +142,7 @@ def test_empty_terms_give_finite_gradients_for_every_parameter(family, labels, d
     student = small_segmenter(family)
     step = AdaptationStep(student, step_settings("--feature_distance.classes [car] --teacher.threshold 1"))
     with torch.autocast("cpu", dtype):
-        (done,) = step.passes(small_batch(labels))
-    done.loss.backward()
+        done = take(step, small_batch(labels))
     assert all(term.isfinite().all() for term in done.terms.values())
     assert all(parameter.grad.isfinite().all() for parameter in student.parameters())
     assert labels is None or done.terms["feature_distance"] == 0
@@ -195,7 +169,9 @@ def test_teacher_averages_with_a_rising_momentum():
 def test_padding_gets_no_weight_and_is_not_counted():
     batch = small_batch()
     batch["real"][:, :, 48:] = False
-    pseudo = Teacher(small_segmenter("mit"), TeacherSettings(threshold=0))(batch["target"], batch["real"])
+    pseudo = Teacher(small_segmenter("mit"), TeacherSettings(threshold=0))(
+        batch["target"], batch["real"], batch["trusted"]
+    )
     assert torch.equal(pseudo.weight, batch["real"].float())
 
 
@@ -216,33 +192,17 @@ def test_the_attention_losss_gradient_survives_fp16():
     mask, gradients = torch.rand(1, 32, 32) < 0.5, []
     for dtype in (torch.float16, torch.float32):
         ours = Projection(q.to(dtype, copy=True).requires_grad_(), k.to(dtype), k, None, (32, 32), (32, 32), 0)
-        (256 * attention_loss([ours], [ours._replace(q=teacher_q.to(dtype))], mask)).backward()
+        (256 * attention_loss([ours.images(slice(1, 2))], [ours._replace(q=teacher_q.to(dtype))], mask)).backward()
         gradients.append(ours.q.grad.float())
     assert relative_error(*gradients) < 0.01
 
 
-def test_mic_adds_one_pass_on_hidden_cells_and_leaves_the_first_alone():
-    student, batch = small_segmenter("dinov2"), small_batch()
-    inputs, passes = [], {}
-    normalize = student.normalize
-    for enabled in ("false", "true"):
-        step = AdaptationStep(student, step_settings(f"--mic.enabled {enabled} --mic.cell 16 --teacher.threshold 0"))
-        seed_all(0, Stream.MICRO_BATCH)
-        student.normalize = lambda images: inputs.append(normalize(images)) or inputs[-1]
-        passes[enabled] = list(step.passes(batch))
-        del student.normalize
-    (base,), (first, masked) = passes.values()
-    assert torch.equal(base.loss, first.loss) and masked.loss > 0
-    hidden = F.avg_pool2d((inputs[-1] == 0).all(1).float(), 16)
-    assert set(hidden.unique().tolist()) == {0, 1} and 0.5 < hidden.mean() < 0.9
-
-
 def test_the_teacher_removes_the_bias_of_class_weights():
     student, batch = small_segmenter("mit"), small_batch()
-    plain = Teacher(student, TeacherSettings())(batch["target"], batch["real"])
+    plain = Teacher(student, TeacherSettings())(batch["target"], batch["real"], batch["trusted"])
     weights = torch.tensor([1.0, 50.0, 1.0])
     student.head.classifier.bias.data += weights.log()  # what training under these weights does
-    corrected = Teacher(student, TeacherSettings(), weights)(batch["target"], batch["real"])
+    corrected = Teacher(student, TeacherSettings(), weights)(batch["target"], batch["real"], batch["trusted"])
     assert (corrected.labels == plain.labels).float().mean() > 0.999
 
 
@@ -259,8 +219,7 @@ def test_the_step_equals_the_plain_one_for_every_backbone(family, monkeypatch):
     mask = batch["labels"] == 1
     monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: mask)
 
-    (done,) = step.passes(batch)
-    done.loss.backward()
+    done = take(step, batch)
     expected = plain.backward(batch["source"] / 255, batch["labels"].long(), batch["target"] / 255, mask)
     assert done.loss.item() == pytest.approx(expected, rel=1e-5)
     ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (student, plain.student))

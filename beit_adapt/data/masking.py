@@ -6,8 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-from beit_adapt.errors import UserError
-from pretrain.settings import MaskSettings
+from beit_adapt.models.architectures import Size
 
 LOG_ASPECT = math.log(0.3)
 TRIES_PER_SIZE = 10
@@ -16,20 +15,16 @@ TRIES_PER_SIZE = 10
 class BlockMasker:
     """Draws from Python's global generator."""
 
-    def __init__(self, side: int, settings: MaskSettings) -> None:
-        self.side, self.min_block = side, settings.min_block
-        self.count = round(settings.share * side**2)
-        if not 0 < self.count < side**2:
-            raise UserError(
-                f"--mask.share {settings.share} masks {self.count} of {side**2} patches, but some must be masked and "
-                "some must stay."
-            )
+    def __init__(self, grid: Size, count: int, min_block: int = 16) -> None:
+        self.grid, self.count, self.min_block = grid, count, min_block
 
     def _rectangle(self, smallest: int, largest: int) -> set[int]:
+        rows, columns = self.grid
         area, aspect = random.uniform(smallest, largest), math.exp(random.uniform(LOG_ASPECT, -LOG_ASPECT))
-        height, width = (min(self.side, max(1, round(math.sqrt(area * ratio)))) for ratio in (aspect, 1 / aspect))
-        top, left = random.randint(0, self.side - height), random.randint(0, self.side - width)
-        return {row * self.side + column for row in range(top, top + height) for column in range(left, left + width)}
+        height = min(rows, max(1, round(math.sqrt(area * aspect))))
+        width = min(columns, max(1, round(math.sqrt(area / aspect))))
+        top, left = random.randint(0, rows - height), random.randint(0, columns - width)
+        return {row * columns + column for row in range(top, top + height) for column in range(left, left + width)}
 
     def rectangles(self) -> list[set[int]]:
         """They may overlap, and together cover exactly `count` patches."""
@@ -49,4 +44,4 @@ class BlockMasker:
 
     def __call__(self) -> Tensor:
         """The sorted indices of the masked patches."""
-        return torch.tensor(sorted(set().union(*self.rectangles())))
+        return torch.tensor(sorted(set().union(*self.rectangles())), dtype=torch.int64)
