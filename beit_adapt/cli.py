@@ -47,6 +47,12 @@ COMMANDS = {
         "Train a DALL-E tokenizer on your images.",
         recipes="tokenizer",
     ),
+    "tokens": Command(
+        "pretrain.settings:TokenCacheSettings",
+        "pretrain.tokenizing:run",
+        "Tokenise a set number of views of each image ahead of pretraining.",
+        recipes="pretrain",
+    ),
     "pretrain": Command(
         "pretrain.settings:PretrainSettings",
         "pretrain.task:run",

@@ -58,8 +58,8 @@ class Progress:
         if console.is_terminal:
             self.bar.stop()
 
-    def advance(self) -> None:
-        self.done += 1
+    def advance(self, count: int = 1) -> None:
+        self.done += count
         now = time.monotonic()
         rate = (self.done - self.first) / max(now - self.started, 1e-9)
         line = f"{self.title} {self.done}/{self.total}, {rate:.3g}/s, {duration((self.total - self.done) / rate)} left"

@@ -1,6 +1,8 @@
 """Choosing the device, the precision and the number of loader processes."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +13,7 @@ from beit_adapt.checks import Precision
 from beit_adapt.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 V100_INSTALL = (
     "pip install --force-reinstall 'torch<2.15' 'torchvision<0.30' --index-url https://download.pytorch.org/whl/cu126"
 )
@@ -27,8 +30,16 @@ def require_kernels(card: str, capability: tuple[int, int], built_for: list[str]
     raise UserError(f"torch {torch.__version__} has no kernels for the {card} (only {', '.join(built_for)}). {remedy}")
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and faulting it in again takes up to a third of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def pick_device() -> torch.device:
     if not torch.cuda.is_available():
+        _keep_freed_memory()
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     if device.index >= torch.cuda.device_count():

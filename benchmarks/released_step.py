@@ -63,6 +63,8 @@ class ReleasedStep:
         for module in student.modules():
             if isinstance(module, DilatedDepthwise):
                 module.__class__ = nn.Conv2d
+        # The release's head has the default memory layout. In ours, dilated convolutions would be slower still.
+        student.head.embed.register_forward_hook(lambda module, inputs, stacked: stacked.contiguous())
         self.student, self.things, self.autocast = student, things, autocast
         self.teacher, self.frozen = (deepcopy(student).requires_grad_(False).eval() for _ in range(2))
         for module in self.teacher.modules():

@@ -24,6 +24,6 @@ def _mesh(images: Tensor, pieces: int) -> Tensor:
 def make_meshes(images: Tensor, count: int, settings: UnknownClassSettings) -> Tensor:
     """`count` unknown images from a (batch, 3, side, side) micro-batch in [0, 1]."""
     meshes = torch.stack([_mesh(images, random.randint(*settings.grid)) for _ in range(count)])
-    (meshes,) = jitter([meshes], settings.jitter)
+    meshes = jitter(meshes, settings.jitter)
     strength = settings.noise * torch.rand(count, 1, 1, 1, device=images.device)
     return (meshes + strength * torch.randn_like(meshes)).clamp(0, 1)

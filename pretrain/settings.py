@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from beit_adapt.checks import OPENAI_TOKENIZER, Count, DataAddress, ModelName, Positive, Share, TokenizerName, Weight
+from beit_adapt.checks import (
+    OPENAI_TOKENIZER,
+    Count,
+    DataAddress,
+    Existing,
+    ModelName,
+    Positive,
+    Share,
+    TokenizerName,
+    Weight,
+)
 from beit_adapt.errors import UserError
 from beit_adapt.training.settings import RunSettings, TrainSettings
 
@@ -73,6 +83,8 @@ class PretrainSettings(RunSettings):
     """Images to evaluate on. Default: some of the training images."""
     tokenizer: TokenizerName = OPENAI_TOKENIZER
     """A run of `beit-adapt tokenizer`, OpenAI's encoder.pkl, or dall-e to fetch that file."""
+    tokens: Existing | None = None
+    """A cache from `beit-adapt tokens`. It saves the tokenizer's work, but limits each image to the cache's views."""
     backbone: ModelName = "beit_b"
     """An architecture to train from scratch, or a ViT to continue from."""
     size: Count = 224
@@ -89,3 +101,11 @@ class PretrainSettings(RunSettings):
             steps=500_000, batch_size=1024, micro_batch_size=64, lr=1.5e-3, min_lr=1e-5, warmup=10 / 400, clip=3.0
         )
     )
+
+
+@dataclass(kw_only=True)
+class TokenCacheSettings(PretrainSettings):
+    """Takes pretraining's recipes, so that both agree on the views."""
+
+    views: Count = 32
+    """Distinct views of each image. Pretraining shows them in turn, one an epoch, each time with a new mask."""

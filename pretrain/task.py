@@ -11,21 +11,20 @@ from PIL import Image
 from torch import Tensor
 
 from beit_adapt import ranks
-from beit_adapt.data.colour import jitter
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.files import digest
 from beit_adapt.models.architectures import TokenHeadConfig
-from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size
 from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Results
 from pretrain.filling_in import save_filling_in
 from pretrain.settings import TOKEN_PIXELS, PretrainSettings
+from pretrain.token_cache import TokenCache, made_for
 from pretrain.tokenizer_files import open_tokenizer
 from pretrain.unlabelled_task import UnlabelledTask
-from pretrain.views import model_view, random_crop, tokenizer_view
+from pretrain.views import View, recoloured
 
 
 class PretrainTask(UnlabelledTask):
@@ -38,7 +37,9 @@ class PretrainTask(UnlabelledTask):
         self.masker = BlockMasker(shape.grid, settings.mask.count(self.side**2), settings.mask.min_block)
 
         self.tokenizer = open_tokenizer(settings.tokenizer)
-        self.data_identity = digest([self.data_identity, weights_digest(self.tokenizer.encoder)])
+        wanted = made_for(settings, self.images, self.tokenizer, self.side)
+        self.cache = None if settings.tokens is None else TokenCache(settings.tokens, wanted, self.samples)
+        self.data_identity = digest([wanted["data"], wanted["tokenizer"], self.cache and self.cache.manifest])
         self.tokenizer.encoder.to(device).to(memory_format=torch.channels_last)
         head = TokenHeadConfig(self.tokenizer.config.vocab_size)
         config = replace(start.config, architecture=shape, image_size=(settings.size,) * 2, head=head, class_names=())
@@ -46,28 +47,32 @@ class PretrainTask(UnlabelledTask):
 
     def views(self, image: Image.Image) -> dict[str, Any]:
         """The tokenizer's view is sized to give one token for each patch."""
-        crop = random_crop(image, self.settings.min_crop_scale)
-        return {
-            "image": model_view(crop, self.settings.size),
-            "small_image": tokenizer_view(crop, self.side * TOKEN_PIXELS),
-            "positions": self.masker(),
-        }
+        view = View.draw(image, self.settings)
+        return view.render(image, self.settings.size, self.side * TOKEN_PIXELS) | {"positions": self.masker()}
 
-    def _predict(self, batch: Batch, jitter_strength: float) -> tuple[Tensor, Tensor]:
+    def sample(self, position: int) -> dict[str, Any]:
+        if self.cache is None:
+            return super().sample(position)
+        index, epoch = self.order[position], position // self.samples
+        return self.cache.sample(self.images.image(index), index, epoch) | {"positions": self.masker()}
+
+    def _predict(self, batch: Batch, images: Tensor, small_images: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits (masked, vocabulary) and the true tokens (masked,)."""
-        images, small_images = jitter([as_float(batch["image"]), as_float(batch["small_image"])], jitter_strength)
-        tokens = self.tokenizer(small_images, batch["positions"])
-        return self.model(images, batch["positions"]).flatten(0, 1), tokens.flatten()
+        positions = batch["positions"]
+        tokens = (
+            batch["tokens"].gather(1, positions) if small_images is None else self.tokenizer(small_images, positions)
+        )
+        return self.model(images, positions).flatten(0, 1), tokens.flatten()
 
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
-        logits, tokens = self._predict(batch, self.settings.jitter)
+        logits, tokens = self._predict(batch, *recoloured(batch))
         yield Pass(F.cross_entropy(logits, tokens), {"train_acc": 100 * (logits.argmax(1) == tokens).float().mean()})
 
     def evaluate(self) -> Results:
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
         uses = torch.zeros(self.tokenizer.config.vocab_size, dtype=torch.int64, device=self.device)
         for batch in self.fixed_batches():
-            logits, tokens = self._predict(batch, 0.0)
+            logits, tokens = self._predict(batch, batch["image"], as_float(batch["small_image"]))
             sums += torch.stack([(logits.argmax(1) == tokens).sum(), F.cross_entropy(logits, tokens, reduction="sum")])
             uses += tokens.bincount(minlength=len(uses))
         count = int(ranks.total(uses).sum())

@@ -21,7 +21,7 @@ from beit_adapt.training.task import Pass, Results
 from pretrain.settings import TOKEN_PIXELS, TokenizerSettings
 from pretrain.tokenizer import Tokenizer, TokenizerConfig
 from pretrain.unlabelled_task import UnlabelledTask
-from pretrain.views import random_crop, tokenizer_view
+from pretrain.views import cut, draw_box, tokenizer_view
 
 # The shares of the run over which the KL weight rises and the temperature falls.
 KL_RAMP, COOLING = 0.05, 0.5
@@ -52,7 +52,8 @@ class TokenizerTask(UnlabelledTask):
         _open_the_channel(self.model)
 
     def views(self, image: Image.Image) -> dict[str, Any]:
-        return {"image": tokenizer_view(random_crop(image, self.settings.min_crop_scale), self.settings.size)}
+        crop = cut(image, *draw_box(image, self.settings.min_crop_scale))
+        return {"image": tokenizer_view(crop, self.settings.size)}
 
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
         settings, progress = self.settings, step / self.steps

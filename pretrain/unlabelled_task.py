@@ -44,8 +44,8 @@ class UnlabelledTask(Task):
             return self.views(self.val.image(index))
         for offset in range(self.samples - 1):
             with suppress(DamagedImage):  # training has reported it
-                return self.sample((index + offset) % self.samples)
-        return self.sample((index - 1) % self.samples)
+                return self.views(self.images.image(self.order[(index + offset) % self.samples]))
+        return self.views(self.images.image(self.order[(index - 1) % self.samples]))
 
     def fixed_batches(self) -> Iterator[Batch]:
         workers, size = pick_workers(self.train.workers, self.device), self.train.micro_batch_size

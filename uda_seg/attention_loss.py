@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
-from beit_adapt.models.backbone import Projection
+from beit_adapt.models.backbone import Projection, recomputed
 
 PAPER_KEYS = 256
 
@@ -24,6 +24,7 @@ def _student_logits(student: Projection) -> Tensor:
         return student._replace(q=student.q.float(), k=student.k.float()).logits()
 
 
+@compilable
 def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
     on_source, on_target = teacher.logits().chunk(2)
     # Log-softmax, because the log of a softmax overflows in fp16.
@@ -42,14 +43,8 @@ def attention_loss(student: list[Projection], teacher: list[Projection], from_so
         grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}
     }
     losses = [
-        checkpoint(
-            _block_loss,
-            ours.patches_only(),
-            theirs.patches_only(),
-            sides[ours.query_grid],
-            sides[ours.key_grid],
-            use_reentrant=False,
-            preserve_rng_state=False,
+        recomputed(
+            _block_loss, ours.patches_only(), theirs.patches_only(), sides[ours.query_grid], sides[ours.key_grid]
         )
         for ours, theirs in zip(student, teacher, strict=True)
     ]

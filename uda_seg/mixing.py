@@ -29,7 +29,7 @@ def disturb_colours(images: Tensor, settings: AugmentSettings) -> Tensor:
     """Whether jitter and blur happen is drawn once for the micro-batch."""
     with torch.autocast(images.device.type, enabled=False):
         if random.random() < settings.jitter_chance:
-            (images,) = jitter([images], settings.jitter, hue=min(settings.jitter, MAX_HUE_TURN))
+            images = jitter(images, settings.jitter, hue=min(settings.jitter, MAX_HUE_TURN))
         if random.random() < settings.blur_chance:
             images = gaussian_blur(images, [BLUR_KERNEL] * 2, [random.uniform(*BLUR_SIGMAS)] * 2)
     return images

@@ -58,7 +58,7 @@ class AdaptationStep:
         source, labels = as_float(batch["source"]), batch["labels"].long()
         views = draw_views(student, size_of(source))
         if settings.augment.source_jitter:
-            (source,) = jitter([source], settings.augment.source_jitter)
+            source = jitter(source, settings.augment.source_jitter)
         if self.teacher is None or not adapting:
             loss = self.pixel_loss(views.predictions(student.encode(views(source)).levels), labels)  # Eq. 2
             yield Pass(loss, {"source": loss})

@@ -1,5 +1,6 @@
 """`beit-adapt uda`: ties the data, the step and the evaluation to the training loop."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from uda_seg.evaluation import evaluate, show_results
 from uda_seg.health import CollapseWatch
 from uda_seg.settings import AdaptationSettings
 from uda_seg.step import AdaptationStep
+
+LARGE_STEP_PIXELS = 2 * 512 * 512
 
 
 def build_segmenter(settings: AdaptationSettings, class_names: tuple[str, ...], **about_data: Any) -> Segmenter:
@@ -67,6 +70,8 @@ class AdaptationTask(Task):
         weights = domains.class_weights
         self.step = AdaptationStep(self.model, settings, None if weights is None else torch.tensor(weights).float())
         self.first_adapting_step = round(settings.teacher.start * self.steps)
+        if settings.train.micro_batch_size * math.prod(settings.crop_size) >= LARGE_STEP_PIXELS:
+            self.usual_recompute = "mlp"
         self.watch = CollapseWatch(names)
 
     def decays(self, name: str, parameter: Tensor) -> bool:

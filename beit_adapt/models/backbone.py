@@ -1,13 +1,22 @@
 """The backbone interface: a backbone walks its own blocks, and takes the attention rule as an argument."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
+
+MAX_EXPLICIT_MAP = 1 << 27  # elements
+Gates = tuple[Tensor | None, Tensor | None]
+"""Drop path's (batch, 1, 1) factors for a block's attention and MLP."""
 
 
 class Projection(NamedTuple):
@@ -41,6 +50,17 @@ class Features(NamedTuple):
     projections: list[Projection]  # one a block, on request
 
 
+def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Keeps only the arguments for the backward pass. `function` must draw no random numbers."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def _explicit_attention(projection: Projection) -> Tensor:
+    return projection.logits().softmax(-1) @ projection.v
+
+
 class SelfAttention:
     """The default rule. Other rules run more streams, stacked on the batch axis, or disturb the result."""
 
@@ -54,7 +74,11 @@ class SelfAttention:
 
     def attend(self, projection: Projection) -> Tensor:
         """Attention output (batch, heads, tokens, head width) for every stream."""
-        return F.scaled_dot_product_attention(projection.q, projection.k, projection.v, attn_mask=projection.bias)
+        q, k, v, bias = projection[:4]
+        if q.is_cpu and q.dtype == torch.bfloat16 and q[..., 0].numel() * k.shape[2] <= MAX_EXPLICIT_MAP:
+            # There two plain products take half the fused kernel's time, even with the map rebuilt for the gradient.
+            return recomputed(_explicit_attention, projection)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
 
     def mlp_output(self, tokens: Tensor) -> Tensor:
         return tokens
@@ -66,33 +90,64 @@ SELF_ATTENTION = SelfAttention()
 class Block(nn.Module):
     """A transformer block in two halves, with the rule between them."""
 
+    recompute_mlp = False
+    """The MLP holds two thirds of a block's activations, and all but its last product can be had again cheaply."""
+
     def project(self, tokens: Tensor, grid: Size, bias: Tensor | None) -> Projection:
         raise NotImplementedError
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
+    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
         raise NotImplementedError
 
+    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
+        raise NotImplementedError
+
+    def mlp_branch(self, tokens: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
+        run = partial(recomputed, self.feed_forward) if self.recompute_mlp else self.feed_forward
+        return rule.mlp_output(run(tokens, grid))
+
+    @compilable
     def forward(
-        self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention
+        self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention, gates: Gates, wanted: Tensor | None
     ) -> tuple[Tensor, Projection]:
+        """With (batch, count) token indices `wanted`, only those are finished."""
         projection = self.project(rule.projected_streams(tokens), grid, bias)
         attended = rule.attend(projection).transpose(1, 2).flatten(2)
-        return self.finish(tokens, attended, grid, rule), projection
+        if wanted is not None:
+            tokens, attended = (part.take_along_dim(wanted[..., None], dim=1) for part in (tokens, attended))
+        return self.finish(tokens, attended, grid, rule, gates), projection
+
+
+def add_branch(tokens: Tensor, branch: Tensor, gate: Tensor | None, scale: Tensor | None = None) -> Tensor:
+    """Drop path's gate and the layer scale are joined first, so that the tokens are read once."""
+    factor = scale if gate is None else gate if scale is None else gate * scale
+    return tokens + branch if factor is None else torch.addcmul(tokens, branch, factor)
 
 
 class Backbone(nn.Module):
     """`forward(images, rule, keep_projections)` takes normalised images and returns `Features`."""
 
     level_widths: tuple[int, ...]
+    survival: Tensor
     recompute = False
     """Keep only each block's input for the backward pass, and compute the rest again."""
 
-    def run_block(
-        self, block: nn.Module, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention
-    ) -> tuple[Tensor, Projection]:
+    def __init__(self, depth: int, drop_path: float) -> None:
+        super().__init__()
+        self.drops_paths = drop_path > 0
+        self.register_buffer("survival", 1 - torch.linspace(0, drop_path, depth).view(-1, 1, 1, 1, 1), persistent=False)
+
+    def draw_gates(self, batch: int) -> Iterator[Gates]:
+        """Drop path for all blocks at once. Blocks then differ only in their weights, and share compiled code."""
+        if not (self.training and self.drops_paths):
+            return repeat((None, None))
+        kept = self.survival.expand(-1, 2, batch, 1, 1).bernoulli() / self.survival.clamp(min=1e-6)
+        return ((attention, mlp) for attention, mlp in kept)
+
+    def run_block(self, block: nn.Module, tokens: Tensor, *arguments: object) -> tuple[Tensor, Projection]:
         if self.recompute and tokens.requires_grad:
-            return checkpoint(block, tokens, grid, bias, rule, use_reentrant=False)
-        return block(tokens, grid, bias, rule)
+            return checkpoint(block, tokens, *arguments, use_reentrant=False)
+        return block(tokens, *arguments)
 
     def layers(self) -> list[list[nn.Parameter]]:
         """Parameters by distance from the input, for layer decay. What is left out counts as head."""
@@ -107,3 +162,8 @@ def as_map(tokens: Tensor, grid: Size) -> Tensor:
 def as_tokens(feature_map: Tensor) -> tuple[Tensor, Size]:
     rows, columns = feature_map.shape[-2:]
     return rearrange(feature_map, "b c h w -> b (h w) c"), (rows, columns)
+
+
+def at_autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor

@@ -9,6 +9,8 @@ from einops import rearrange
 from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
+from beit_adapt.compiling import compilable
+from beit_adapt.models.backbone import recomputed
 from beit_adapt.models.windows import Box, size_of
 
 DILATIONS = (6, 12, 18)
@@ -38,8 +40,11 @@ class DilatedDepthwise(nn.Conv2d):
         super().__init__(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":
-            return super().forward(x)
+        if x.is_cpu and not torch.compiler.is_exporting():
+            return recomputed(self._on_sub_grids, x)  # or each branch would keep its own reordered copy of `x`
+        return super().forward(x)
+
+    def _on_sub_grids(self, x: Tensor) -> Tensor:
         d, (height, width) = self.dilation[0], x.shape[-2:]
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, -width % d, 0, -height % d))
         grids = rearrange(padded, "b (h i) (w j) c -> (b i j) h w c", i=d, j=d).permute(0, 3, 1, 2)
@@ -114,6 +119,7 @@ class DAFormerHead(nn.Module):
         self.dropout = nn.Dropout2d(DROPOUT)
         self.classifier = _classifier(channels, classes)
 
+    @compilable
     def forward(self, levels: list[Tensor]) -> Tensor:
         stacked = self.embed(levels)
         if self.branches:
@@ -130,5 +136,6 @@ class LightHead(nn.Module):
         self.layers = nn.Sequential(*(layer for conv in convs for layer in (conv, LayerNorm2d(channels), nn.GELU())))
         self.classifier = _classifier(channels, classes)
 
+    @compilable
     def forward(self, levels: list[Tensor]) -> Tensor:
         return self.classifier(self.layers(levels[-1].contiguous(memory_format=torch.channels_last)))

@@ -4,7 +4,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath
 from torch import Tensor, nn
 
 from beit_adapt.models.architectures import MiTConfig, Size
@@ -13,10 +12,13 @@ from beit_adapt.models.backbone import (
     Backbone,
     Block,
     Features,
+    Gates,
     Projection,
     SelfAttention,
+    add_branch,
     as_map,
     as_tokens,
+    at_autocast,
 )
 
 # The norms after embeddings and reductions keep torch's default of 1e-5.
@@ -37,7 +39,7 @@ class TokenConv(nn.Module):
 
 
 class MiTBlock(Block):
-    def __init__(self, width: int, heads: int, reduction: int, mlp_ratio: int, drop_path: float) -> None:
+    def __init__(self, width: int, heads: int, reduction: int, mlp_ratio: int) -> None:
         super().__init__()
         self.heads = heads
         hidden = width * mlp_ratio
@@ -50,29 +52,31 @@ class MiTBlock(Block):
         self.fc1 = nn.Linear(width, hidden)
         self.depthwise = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.fc2 = nn.Linear(hidden, width)
-        self.drop_path = DropPath(drop_path)
 
     def project(self, tokens: Tensor, grid: Size, bias: Tensor | None) -> Projection:
-        tokens = self.norm1(tokens)
+        tokens = at_autocast(self.norm1(tokens))  # or each of its two readers would keep a copy
         keys, key_grid = (tokens, grid) if self.reduce is None else self.reduce(as_map(tokens, grid))
         parts = self.q(tokens), *self.kv(keys).chunk(2, dim=2)
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         return Projection(q, k, v, None, grid, key_grid, 0)
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
-        tokens = tokens + self.drop_path(self.proj(attended))
+    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
+        tokens = add_branch(tokens, self.proj(attended), gates[0])
+        return add_branch(tokens, self.mlp_branch(tokens, grid, rule), gates[1])
+
+    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
         hidden, _ = as_tokens(self.depthwise(as_map(self.fc1(self.norm2(tokens)), grid)))
-        return tokens + self.drop_path(rule.mlp_output(self.fc2(F.gelu(hidden))))
+        return self.fc2(F.gelu(hidden))
 
 
 class Stage(nn.Module):
-    def __init__(self, config: MiTConfig, index: int, drop_paths: list[float]) -> None:
+    def __init__(self, config: MiTConfig, index: int) -> None:
         super().__init__()
         width = config.widths[index]
         self.embed = TokenConv(config.widths[index - 1], width, 3, 2, 1) if index else TokenConv(3, width, 7, 4, 3)
         self.blocks = nn.ModuleList(
-            MiTBlock(width, config.heads[index], config.reductions[index], config.mlp_ratio, rate)
-            for rate in drop_paths
+            MiTBlock(width, config.heads[index], config.reductions[index], config.mlp_ratio)
+            for _ in range(config.depths[index])
         )
         self.norm = nn.LayerNorm(width, eps=NORM_EPS)
 
@@ -88,11 +92,10 @@ def _init_layer(layer: nn.Module) -> None:
 
 class MiT(Backbone):
     def __init__(self, config: MiTConfig, drop_path: float = 0.0) -> None:
-        super().__init__()
+        super().__init__(sum(config.depths), drop_path)
         self.config = config
         self.level_widths = config.widths
-        rates = torch.linspace(0, drop_path, sum(config.depths), device="cpu").split(list(config.depths))
-        self.stages = nn.ModuleList(Stage(config, index, part.tolist()) for index, part in enumerate(rates))
+        self.stages = nn.ModuleList(Stage(config, index) for index in range(len(config.depths)))
         self.apply(_init_layer)
 
     def forward(self, images: Tensor, rule: SelfAttention = SELF_ATTENTION, keep_projections: bool = False) -> Features:
@@ -104,8 +107,9 @@ class MiT(Backbone):
             tokens, grid = stage.embed(feature_map)
             if not levels:
                 tokens = rule.open_streams(tokens)
+                gates = self.draw_gates(tokens.shape[0])
             for block in stage.blocks:
-                tokens, projection = self.run_block(block, tokens, grid, None, rule)
+                tokens, projection = self.run_block(block, tokens, grid, None, rule, next(gates), None)
                 if keep_projections:
                     projections.append(projection)
             tokens = stage.norm(tokens)

@@ -69,8 +69,8 @@ class MaskedModel(Network):
         assert isinstance(self.backbone, ViT)
         patches = math.prod(side // self.backbone.config.patch_size for side in images.shape[-2:])
         masked = positions.new_zeros(len(images), patches, dtype=torch.bool).scatter_(1, positions, True)
-        tokens = self.backbone(self.normalize(images), masked=masked).tokens[:, -patches:]
-        return self.lm_head(tokens.take_along_dim(positions[..., None], dim=1))
+        wanted = positions + self.backbone.prefix
+        return self.lm_head(self.backbone(self.normalize(images), masked=masked, wanted=wanted).tokens)
 
 
 class Classifier(Network):
@@ -87,8 +87,10 @@ class Classifier(Network):
 
     def embed(self, normalized: Tensor) -> Tensor:
         """The (batch, width) features that the linear head reads."""
-        tokens = self.backbone(normalized).tokens
-        return self.fc_norm(tokens[:, self.prefix :].mean(1) if self.head_config.pooling == "mean" else tokens[:, 0])
+        if self.head_config.pooling == "mean":
+            return self.fc_norm(self.backbone(normalized).tokens[:, self.prefix :].mean(1))
+        class_token = normalized.new_zeros(normalized.shape[0], 1, dtype=torch.int64)
+        return self.backbone(normalized, wanted=class_token).tokens[:, 0]
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits (batch, classes), followed by the unknown class's if the model has one."""
@@ -118,7 +120,7 @@ class Segmenter(Network):
         """
         normalized = self.normalize(images)
         if isinstance(self.backbone, MiT):
-            return resize(normalized, [torch.sym_max(32, side) for side in size_of(images)])
+            return resize(normalized, [max(32, side) for side in size_of(images)])
         patch, stride = self.backbone.config.patch_size, self.backbone.config.stride
         return resize(normalized, [(side + stride - 1) // stride * patch for side in size_of(images)])
 

@@ -9,7 +9,7 @@ from timm.models.beit import gen_relative_position_index
 from torch import Tensor
 
 from beit_adapt.models.architectures import Size
-from beit_adapt.models.backbone import as_map, as_tokens
+from beit_adapt.models.backbone import as_map, as_tokens, at_autocast
 
 CLASS_TOKEN_ROWS = 3
 
@@ -59,11 +59,9 @@ _position_index = lru_cache(maxsize=8)(gen_relative_position_index)
 
 def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
     """(1, heads, tokens, tokens). Four dimensions keep attention on its fused path."""
-    device = table.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype
     # Unlike indexing, an embedding's backward pass is deterministic.
     bias = F.embedding(_position_index(grid, table.device), resize_table(table, stored, grid))
-    return bias.permute(2, 0, 1)[None].to(dtype).contiguous()
+    return at_autocast(bias).permute(2, 0, 1)[None].contiguous()
 
 
 def resize_embedding(embedding: Tensor, old: Size, new: Size) -> Tensor:

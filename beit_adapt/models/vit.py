@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp, PatchEmbed
+from timm.layers import Mlp, PatchEmbed
 from torch import Tensor, nn
 
 from beit_adapt.models.architectures import Size, ViTConfig
@@ -13,8 +13,10 @@ from beit_adapt.models.backbone import (
     Backbone,
     Block,
     Features,
+    Gates,
     Projection,
     SelfAttention,
+    add_branch,
     as_map,
     as_tokens,
 )
@@ -56,14 +58,13 @@ class Attention(nn.Module):
 
 
 class ViTBlock(Block):
-    def __init__(self, config: ViTConfig, drop_path: float) -> None:
+    def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.heads, self.prefix = config.heads, 1 + config.registers
         self.norm1 = nn.LayerNorm(config.width, eps=config.norm_eps)
         self.attn = Attention(config)
         self.norm2 = nn.LayerNorm(config.width, eps=config.norm_eps)
         self.mlp = Mlp(config.width, config.mlp_width)
-        self.drop_path = DropPath(drop_path)
         self.gamma_1, self.gamma_2 = (
             None if config.layer_scale is None else nn.Parameter(torch.full((config.width,), config.layer_scale))
             for _ in range(2)
@@ -75,21 +76,20 @@ class ViTBlock(Block):
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, self.heads, -1)).unbind(2))
         return Projection(q, k, v, bias, grid, grid, self.prefix)
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
-        tokens = self._add(tokens, self.attn.proj(attended), self.gamma_1)
-        return self._add(tokens, rule.mlp_output(self.mlp(self.norm2(tokens))), self.gamma_2)
+    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
+        tokens = add_branch(tokens, self.attn.proj(attended), gates[0], self.gamma_1)
+        return add_branch(tokens, self.mlp_branch(tokens, grid, rule), gates[1], self.gamma_2)
 
-    def _add(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-        branch = self.drop_path(branch)
-        return tokens + branch if scale is None else torch.addcmul(tokens, branch, scale)
+    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
+        return self.mlp(self.norm2(tokens))
 
 
 class ViT(Backbone):
     def __init__(self, config: ViTConfig, drop_path: float = 0.0) -> None:
-        super().__init__()
+        super().__init__(config.depth, drop_path)
         self.config = config
         width, depth = config.width, config.depth
-        self.level_widths = (width,) * 4
+        self.level_widths, self.prefix = (width,) * 4, 1 + config.registers
         # Blocks 3, 5, 7 and 11 of 12, and 7, 11, 15 and 23 of 24.
         self.level_blocks = [max(0, depth * sixths // 6 - 1) for sixths in (2, 3, 4)]
 
@@ -100,7 +100,7 @@ class ViT(Backbone):
         self.pos_embed = _vector(1, 1 + math.prod(config.grid), width) if config.absolute_positions else None
         shared = config.relative_positions == "shared"
         self.rel_pos_bias = nn.ParameterDict({"relative_position_bias_table": _table(config)} if shared else {})
-        blocks = [ViTBlock(config, drop_path * index / max(1, depth - 1)) for index in range(depth)]
+        blocks = [ViTBlock(config) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width, eps=config.norm_eps) if config.final_norm else nn.Identity()
 
@@ -114,11 +114,11 @@ class ViT(Backbone):
         if masked is not None:
             assert self.mask_token is not None
             patches = torch.where(masked[..., None], self.mask_token, patches)
-        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches], dim=1)
+        tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches], dim=1)
         if self.pos_embed is not None:
             tokens = tokens + resize_embedding(self.pos_embed, self.config.grid, grid)
         if self.reg_token is not None:
-            tokens = torch.cat([tokens[:, :1], self.reg_token.expand(len(images), -1, -1), tokens[:, 1:]], dim=1)
+            tokens = torch.cat([tokens[:, :1], self.reg_token.expand(images.shape[0], -1, -1), tokens[:, 1:]], dim=1)
         return tokens, grid
 
     def _bias(self, table: Tensor | None, grid: Size, otherwise: Tensor | None = None) -> Tensor | None:
@@ -130,22 +130,27 @@ class ViT(Backbone):
         rule: SelfAttention = SELF_ATTENTION,
         keep_projections: bool = False,
         masked: Tensor | None = None,
+        wanted: Tensor | None = None,
     ) -> Features:
-        """`masked` (batch, patches) marks the patches that become the mask token."""
+        """`masked` (batch, patches) marks the patches that become the mask token.
+
+        With (batch, count) token indices `wanted`, the last block finishes those alone, and there are no levels.
+        """
         tokens, grid = self.embed(images, masked)
         tokens = rule.open_streams(tokens)
         shared_bias = self._bias(self.rel_pos_bias.get("relative_position_bias_table"), grid)
-        outputs, projections = [], []
+        outputs, projections, gates = [], [], self.draw_gates(tokens.shape[0])
         for index, block in enumerate(self.blocks):
             assert isinstance(block, ViTBlock)
             bias = self._bias(block.attn.relative_position_bias_table, grid, otherwise=shared_bias)
-            tokens, projection = self.run_block(block, tokens, grid, bias, rule)
+            finished = wanted if block is self.blocks[-1] else None
+            tokens, projection = self.run_block(block, tokens, grid, bias, rule, next(gates), finished)
             outputs += [tokens] * self.level_blocks.count(index)
             if keep_projections:
                 projections.append(projection)
         tokens = self.norm(tokens)
-        levels = [as_map(output[:, 1 + self.config.registers :], grid) for output in [*outputs, tokens]]
-        return Features(levels, tokens, projections)
+        outputs = [*outputs, tokens] if wanted is None else []
+        return Features([as_map(output[:, self.prefix :], grid) for output in outputs], tokens, projections)
 
     def layers(self) -> list[list[nn.Parameter]]:
         embeddings = [*self.parameters(recurse=False), *self.patch_embed.parameters()]

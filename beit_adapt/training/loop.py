@@ -8,13 +8,14 @@ from itertools import islice
 import torch
 
 from beit_adapt import ranks
+from beit_adapt.compiling import compiling, pays_to_compile
 from beit_adapt.console import Progress, say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
 from beit_adapt.hardware import autocast
-from beit_adapt.models.backbone import Backbone
+from beit_adapt.models.backbone import Backbone, Block
 from beit_adapt.models.folder import load_strictly, write_folder
 from beit_adapt.training.batches import MicroBatches
 from beit_adapt.training.engine import Engine
@@ -31,21 +32,26 @@ class Trainer:
         self.task, self.train, self.folder, self.dtype = task, task.train, folder, dtype
         self.batches = MicroBatches(task)
         self.tally = Tally(task.device)
+        self.compiles = pays_to_compile(task.device, task.steps) if self.train.compile is None else self.train.compile
         self.step = 0
         self.last_save = time.monotonic()
 
     def begin(self, phase: Phase) -> None:
         seed_all(self.train.seed, Stream.WEIGHTS, phase.stop)
         self.task.begin(phase)
+        recompute = self.task.usual_recompute if self.train.recompute == "auto" else self.train.recompute
         for module in self.task.modules().values():
             for part in module.to(self.task.device).modules():
                 if isinstance(part, Backbone):
-                    part.recompute = self.train.recompute
+                    part.recompute = recompute == "blocks"
+                elif isinstance(part, Block):
+                    part.recompute_mlp = recompute == "mlp"
         self.task.model.train()
 
     def take_step(self, engine: Engine, phase: Phase, batches: Iterator[Batch]) -> None:
         for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
-            self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
+            with compiling(self.compiles):
+                self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
         skipped = engine.step(learning_rate(self.step, phase))
         self.tally.count_step(skipped)
         self.tally.add({"gradient_norm": engine.gradient_norm})

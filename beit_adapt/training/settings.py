@@ -8,10 +8,10 @@ from beit_adapt.checks import Count, Output, Positive, Precision, Share, Weight,
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES
 
-# What may change between the starts of one run, because the weights do not depend on it.
+# What may change between the starts of one run, because the weights depend on it only through rounding.
 FREE_SETTINGS = frozenset(
     {"out", "val", "dry_run"}
-    | {f"train.{name}" for name in ("workers", "recompute", "log_every", "eval_every", "save_every")}
+    | {f"train.{name}" for name in ("workers", "recompute", "compile", "log_every", "eval_every", "save_every")}
     | {f"train.{name}" for name in ("save_minutes", "keep_states", "max_skipped_steps", "max_damaged_share")}
 )
 
@@ -54,8 +54,10 @@ class TrainSettings:
     """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere. Weights stay in fp32."""
     zero_stage: Literal[0, 1, 2] = 0
     """1 and 2 split the optimiser over ranks. They tie the run to its number of ranks, and rule out fp16."""
-    recompute: bool = False
-    """Recompute each block in the backward pass: far less memory for a third more arithmetic."""
+    recompute: Literal["auto", "none", "mlp", "blocks"] = "auto"
+    """What the backward pass computes again, to save memory. auto is mlp for large adaptation steps, else none."""
+    compile: bool | None = None
+    """Compile the blocks, heads and attention loss. Default: on an A100 or newer, for 1,000 steps or more."""
     workers: Whole | None = None
     """Loader processes for each rank. Default: the spare cores, up to 8."""
 

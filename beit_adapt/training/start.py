@@ -21,7 +21,7 @@ Settings = TypeVar("Settings", bound=RunSettings)
 
 
 def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task]) -> None:
-    remedy = "Add --train.recompute true, which a saved run accepts, or start with a lower --train.micro_batch_size."
+    remedy = "Add --train.recompute blocks, which a saved run accepts, or start with a lower --train.micro_batch_size."
     with StopRequest() as stop, closing(RunFolder(settings)) as folder, when_out_of_memory(remedy):
         device = pick_device()
         dtype = pick_dtype(settings.train.precision, device)

@@ -39,6 +39,8 @@ class Task(ABC):
     """Training samples in an epoch."""
     data_identity: str
     """Changes with the training data, so that a run cannot resume on other data."""
+    usual_recompute = "none"
+    """What `train.recompute: auto` stands for."""
 
     def __init__(self, train: TrainSettings, device: torch.device) -> None:
         self.train, self.device = train, device

@@ -7,13 +7,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
+from beit_adapt.data.images import to_tensor
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.errors import UserError
+from beit_adapt.models.vit import ViT
 from pretrain import tokenizer_files
 from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
 from pretrain.tokenizer_files import open_tokenizer
-from tests.support import Payload, cli, metrics, refusal, results, served, settings_for
+from pretrain.views import model_view, tokenizer_view
+from tests.support import Payload, cli, metrics, noise, refusal, results, served, settings_for
 
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 
@@ -115,10 +118,27 @@ def test_full_size_beit_overfits_one_batch(real_data, tmp_path, monkeypatch, cap
     )
     monkeypatch.setattr("pretrain.unlabelled_task.MAX_TRAINING_IMAGES_SCORED", 1)
     flags = "--jitter 0 --drop_path 0 --train.batch_size 1 --train.lr_batch_size null"
-    flags += " --train.lr 5e-4 --train.min_lr 5e-4 --train.steps 50"
+    # Masked patches differ only through the position table, which starts at zero and has to move by whole units.
+    # So it learns at 0.1, and all else at 2e-4.
+    monkeypatch.setattr(ViT, "layers", lambda vit: [[p for name, p in vit.named_parameters() if "table" not in name]])
+    flags += " --train.lr 0.1 --train.min_lr 0.1 --train.layer_decay 0.002 --train.head_lr_scale 0.002 --train.steps 50"
     paths = "--data", tmp_path / "shards", "--tokenizer", tmp_path / "encoder.pkl", "--out", tmp_path / "run"
     cli("pretrain --config beit_b_visda --train.log_every 1", flags, *paths)
     first, *_, last = metrics(tmp_path / "run")
     assert "91,965,776 parameters" in capsys.readouterr().out
     assert first["loss"] == pytest.approx(9.01, abs=0.4) and last["loss"] < 0.3
     assert results(tmp_path / "run")["acc"] > max(90, results(tmp_path / "run")["commonest_token_acc"])
+
+
+def test_half_precision_finds_the_token_that_an_fp32_last_layer_would(openai_files):
+    tokenizer, images = open_tokenizer(str(openai_files)), torch.rand(2, 3, 128, 128)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(tokenizer(images), tokenizer.logits(images).argmax(-1))
+
+
+@pytest.mark.parametrize("size", [(90, 70), (300, 410)])
+def test_views_have_pillows_filters(size):
+    image = Image.fromarray(noise(*size))
+    for render, side, kind in ((model_view, 224, Image.BICUBIC), (tokenizer_view, 112, Image.LANCZOS)):
+        difference = render(to_tensor(image), side).float() - to_tensor(image.resize((side, side), kind))
+        assert difference.abs().mean() < 0.7

@@ -14,8 +14,8 @@ SHAPES = {
 }
 
 
-def step_settings(flags=""):
-    return settings_for("uda --config tiny --source . --target . --out unused", flags)
+def step_settings(*flags):
+    return settings_for("uda --config tiny --source . --target . --out unused", *flags)
 
 
 def small_segmenter(family, hrda=False):

@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.class_sets import imagenet_wnids
-from beit_adapt.data.colour import jitter
+from beit_adapt.data.colour import BRIGHTNESS, CONTRAST, SATURATION, apply_changes, draw_changes
 from beit_adapt.data.images import centre_crop, read_image, upright_size
 from beit_adapt.errors import DamagedImage, UserError
 from tests.support import noise, save
@@ -107,6 +107,13 @@ def test_centre_crop_is_torchvisions(size):
 
 def test_jitter_changes_both_views_alike_and_each_image_differently():
     images = torch.rand(1, 3, 8, 8).repeat(3, 1, 1, 1)
-    large, small = jitter([images, images[:, :, :4]], 0.4, hue=0.2)
+    large, small = apply_changes([images, images[:, :, :4]], torch.stack([draw_changes(0.4) for _ in images]))
     torch.testing.assert_close(large[:, :, :4], small)
     assert not torch.allclose(large[0], large[1], atol=0.01)
+
+
+def test_colour_changes_are_torchvisions():
+    image, adjust = torch.rand(3, 8, 8), transforms.functional
+    changes = torch.tensor([[(1.3, *SATURATION), (0.7, *CONTRAST), (1.2, *BRIGHTNESS)]])
+    expected = adjust.adjust_brightness(adjust.adjust_contrast(adjust.adjust_saturation(image, 1.3), 0.7), 1.2)
+    torch.testing.assert_close(apply_changes([image[None]], changes)[0][0], expected)

@@ -5,11 +5,13 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from beit_adapt.training.states import States
@@ -35,6 +37,12 @@ DRIVER = Path(__file__).with_name("on_each_rank.py")
 TRAINERS = ["tokenizer", "pretrain", "finetune", "uda"]
 FP32 = ["--train.precision", "fp32"]
 ENDLESS = "--train.steps 100000 --train.workers 1 --train.save_every 3"
+COMBINATIONS = {
+    f"{backbone}_{method}_{hrda}_{mic}": f"--backbone {backbone} --method {method} --hrda {hrda} --mic.enabled {mic} "
+    f"--mic.masking {masking} --mic.cell 16 --crop 64 --train.steps 2"
+    for backbone, masking in (("beit_tiny", "blocks"), ("mit_b0", "pixels"))
+    for method, hrda, mic in product(("daformer", "cdac"), ("false", "true"), ("false", "true"))
+}
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process")
 
@@ -76,6 +84,10 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     for stage in (1, 2):
         job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", stop_at=3)
         job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
+    for name, flags in COMBINATIONS.items():
+        job(name, trainers["uda"], FP32, flags, stop_at=1)
+        job(name, trainers["uda"], FP32, flags)
+    job("tokens", "tokens", trainers["pretrain"][1:], "--views 1")
     job("no_thing", trainers["uda"], only_sky=True)
     for name, lengths in {"uneven": (5, 7, 1), "single": (13,)}.items():
         (shards := out / f"{name}_shards").mkdir()
@@ -143,6 +155,19 @@ def test_two_nodes_train_as_one_rank_does(two_nodes, trainers, tmp_path, monkeyp
     assert "needs its 2 rank(s)" in refusal(
         trainers["pretrain"], "--train.zero_stage 1 --out", two_nodes / "zero_halfway"
     )
+
+
+def test_every_combination_trains_resumes_and_predicts(two_nodes, trainers, world, tmp_path):
+    for name, flags in COMBINATIONS.items():
+        cli(trainers["uda"], FP32, flags, "--out", tmp_path / name)
+        assert relative_error(joined(last_state(two_nodes / name)), joined(last_state(tmp_path / name))) < 1e-4, name
+        cli("predict", two_nodes / name, world / "scenes/dusk/images/0000.png", "--out", tmp_path / "masks" / name)
+        assert Image.open(tmp_path / "masks" / name / "0000.png").size == (64, 64)
+
+
+def test_a_cache_made_on_two_ranks_trains(two_nodes, trainers, tmp_path):
+    cli(trainers["pretrain"], "--tokens", two_nodes / "tokens", "--out", tmp_path)
+    assert results(tmp_path)["steps"] == 6
 
 
 def test_ranks_hold_equal_students_and_teachers(two_nodes):

@@ -43,7 +43,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(trainer, trainers, tmp_path, monk
     command = [*trainers[trainer], "--train.log_every", "1", "--out"]
     cli(command, tmp_path / "unbroken")
     run_until(2, monkeypatch, command, tmp_path / "broken", "--train.workers 2")
-    run_until(4, monkeypatch, command, tmp_path / "broken", "--train.recompute true", number=signal.SIGUSR1)
+    run_until(4, monkeypatch, command, tmp_path / "broken", "--train.recompute blocks", number=signal.SIGUSR1)
     run_until(5, monkeypatch, command, tmp_path / "broken", number=signal.SIGINT)
     cli(trainer, "--config", tmp_path / "broken/config.yaml")
     assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
@@ -198,7 +198,7 @@ def test_running_out_of_gpu_memory_names_the_remedy(trainers, tmp_path, monkeypa
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(AdaptationTask, "passes", too_large)
-    assert "--train.recompute true" in refusal(trainers["uda"], "--dry_run true --out", tmp_path)
+    assert "--train.recompute blocks" in refusal(trainers["uda"], "--dry_run true --out", tmp_path)
 
 
 def test_schedule():

@@ -1,0 +1,104 @@
+"""`beit-adapt tokens`: writes a token cache. Ranks share its parts, and the same command continues a stopped one."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from beit_adapt import ranks
+from beit_adapt.console import Progress, say
+from beit_adapt.data.addresses import open_images
+from beit_adapt.data.image_sets import ImageSet
+from beit_adapt.data.loader import Batch, load_each, to_device
+from beit_adapt.data.order import Stream, seed_all
+from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.files import published, require_empty, write_json
+from beit_adapt.hardware import inferring, pick_device, pick_workers
+from beit_adapt.models.loading import open_weights
+from beit_adapt.models.transfer import vit_at_size
+from pretrain import token_cache
+from pretrain.settings import TOKEN_PIXELS, TokenCacheSettings
+from pretrain.tokenizer import Tokenizer
+from pretrain.tokenizer_files import open_tokenizer
+from pretrain.views import View, recoloured
+
+MAX_VOCABULARY = 1 << 16
+
+
+class CacheWriter:
+    def __init__(self, settings: TokenCacheSettings, images: ImageSet, tokenizer: Tokenizer, side: int) -> None:
+        self.settings, self.images, self.tokenizer, self.side = settings, images, tokenizer, side
+
+    def _views(self, index: int) -> list[dict[str, Tensor]]:
+        try:
+            image = self.images.image(index)
+        except DamagedImage as damage:
+            say(f"Left out: {damage}")
+            return []
+        seed_all(self.settings.train.seed, Stream.SAMPLE, index)
+        samples = []
+        for number in range(self.settings.views):
+            view = View.draw(image, self.settings)
+            sample = view.render(image, self.settings.size, self.side * TOKEN_PIXELS)
+            place = {"index": index, "number": number, "box": view.box, "mirrored": view.mirrored}
+            sample |= {name: torch.tensor(value) for name, value in place.items()}
+            samples.append(sample | {"thumbnail": token_cache.thumbnail(sample["image"])})
+        return samples
+
+    def _batch(self, indices: range) -> Batch:
+        samples = [sample for index in indices for sample in self._views(index)]
+        return default_collate(samples) if samples else {}
+
+    def write_part(self, indices: range, device: torch.device, progress: Progress) -> None:
+        train = self.settings.train
+        records = np.zeros((len(indices), self.settings.views), token_cache.record_type(self.side))
+        together = max(1, train.micro_batch_size // self.settings.views)
+        groups = [indices[start : start + together] for start in range(0, len(indices), together)]
+        batches = load_each(self._batch, groups, pick_workers(train.workers, device), pin=device.type == "cuda")
+        for group, batch in zip(groups, batches, strict=True):
+            if batch:
+                small_images = recoloured(to_device(batch, device))[1].split(train.micro_batch_size)
+                batch["tokens"] = torch.cat([self.tokenizer(part) for part in small_images]).cpu()
+                for name in records.dtype.names or ():
+                    records[name][batch["index"].numpy() - indices.start, batch["number"].numpy()] = batch[name].numpy()
+            progress.advance(len(group))
+        with published(token_cache.part_path(self.settings.out, indices.start)) as draft:
+            np.save(draft, records)
+
+
+def _claim(settings: TokenCacheSettings, wanted: dict[str, object]) -> None:
+    if (settings.out / token_cache.MANIFEST_FILE).exists():
+        token_cache.read_manifest(settings.out, wanted)
+    else:
+        require_empty(settings.out)
+        write_json(settings.out / token_cache.MANIFEST_FILE, {"format_version": token_cache.FORMAT_VERSION} | wanted)
+
+
+def run(settings: TokenCacheSettings) -> None:
+    ranks.join(device := pick_device())
+    images, tokenizer = open_images(settings.data), open_tokenizer(settings.tokenizer)
+    if tokenizer.config.vocab_size > MAX_VOCABULARY:
+        raise UserError(f"--tokenizer: a cache holds vocabularies of up to {MAX_VOCABULARY:,} tokens.")
+    side, length = (
+        vit_at_size(open_weights(settings.backbone).config, settings.size, "--size").grid[0],
+        token_cache.IMAGES_PER_PART,
+    )
+    size = len(images) * settings.views * token_cache.record_type(side).itemsize
+    say(f"{settings.views} views of {len(images):,} images take {size / 1e9:.3g} GB.")
+    if settings.dry_run:
+        return
+    wanted = token_cache.made_for(settings, images, tokenizer, side)
+    wanted |= {"views": settings.views, "train.seed": settings.train.seed, "images_per_part": length}
+    ranks.from_first(lambda: _claim(settings, wanted))
+
+    parts = [range(len(images))[first : first + length] for first in range(0, len(images), length)]
+    missing = ranks.from_first(lambda: [p for p in parts if not token_cache.part_path(settings.out, p.start).exists()])
+    mine, writer = (
+        [missing[turn] for turn in ranks.share_of(len(missing))],
+        CacheWriter(settings, images, tokenizer, side),
+    )
+    with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
+        for indices in mine:
+            writer.write_part(indices, device, progress)
+    ranks.gathered(None)  # so that no rank says it is done before all are
+    say(f"The cache is in {settings.out}. Pass it to `pretrain` as --tokens.")

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from beit_adapt import compiling
+from tests.support import cli, last_state, metrics, relative_error
+
+
+@pytest.mark.parametrize(
+    ("trainer", "flags"),
+    [
+        ("pretrain", ""),
+        ("uda", "--hrda true --crop 64 --mic.enabled true --train.recompute mlp"),
+        ("uda", "--backbone mit_b0 --train.recompute blocks"),
+    ],
+)
+def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, trainers, tmp_path, monkeypatch):
+    """Tracing is the same on every device. Generating kernels for the graphs is left to the GPU test."""
+    graphs, counts = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compile, leave = torch.compile, compiling.compiling
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    monkeypatch.setattr("beit_adapt.training.loop.compiling", lambda on: counts.append(len(graphs)) or leave(on))
+    compiling.compiled.cache_clear()
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    for on in ("false", "true"):
+        cli(
+            trainers[trainer],
+            flags,
+            "--train.steps 2 --train.precision fp32 --train.compile",
+            on,
+            "--out",
+            tmp_path / on,
+        )
+    compiling.compiled.cache_clear()
+
+    assert counts[-3:] == [len(graphs)] * 3 and graphs  # all within the first micro-batch
+    assert not torch._dynamo.utils.counters["graph_break"]
+    plain, traced = (
+        torch.cat([part.flatten() for part in last_state(tmp_path / on).values()]) for on in ("false", "true")
+    )
+    assert relative_error(traced, plain) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trainer", ["pretrain", "finetune", "uda"])
+def test_compiled_gpu_runs_track_plain_ones(trainer, trainers, tmp_path):
+    for on in ("false", "true"):
+        cli(trainers[trainer], "--train.compile", on, "--out", tmp_path / on)
+    plain, compiled = (metrics(tmp_path / on)[-1]["loss"] for on in ("false", "true"))
+    assert compiled == pytest.approx(plain, rel=0.05)
