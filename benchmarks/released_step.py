@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from beit_adapt.models.backbone import Projection, SelfAttention
+from beit_adapt.models.backbone import Block, Projection, SelfAttention
 from beit_adapt.models.decoders import DilatedDepthwise
 from beit_adapt.models.networks import Segmenter
 
@@ -58,13 +58,20 @@ def _attention_loss(student: Recording, source: Recording, target: Recording, ma
     return sum(losses) / len(losses) * keys.shape[-1] / 256
 
 
+def as_released(model: Segmenter) -> Segmenter:
+    """With ordinary dilated convolutions in the default memory layout. In ours, they would be slower still."""
+    for module in model.modules():
+        if isinstance(module, DilatedDepthwise):
+            module.__class__ = nn.Conv2d
+    model.head.embed.register_forward_hook(lambda module, inputs, stacked: stacked.contiguous())
+    return model
+
+
 class ReleasedStep:
     def __init__(self, student: Segmenter, things: list[int], autocast: Callable[[], torch.autocast]) -> None:
-        for module in student.modules():
-            if isinstance(module, DilatedDepthwise):
-                module.__class__ = nn.Conv2d
-        # The release's head has the default memory layout. In ours, dilated convolutions would be slower still.
-        student.head.embed.register_forward_hook(lambda module, inputs, stacked: stacked.contiguous())
+        for module in as_released(student).modules():
+            if isinstance(module, Block):
+                module.recompute_mlp = False
         self.student, self.things, self.autocast = student, things, autocast
         self.teacher, self.frozen = (deepcopy(student).requires_grad_(False).eval() for _ in range(2))
         for module in self.teacher.modules():

@@ -34,7 +34,7 @@ class MicroBatches:
                 stand_in = position + np.random.randint(1, 1000)  # near in the order, so that its shard is at hand
         raise UserError(f"{MAX_REPLACEMENTS} training images in a row cannot be read. The last: {damaged[-1][0]}")
 
-    def _load(self, number: int) -> tuple[Batch, list[tuple[str, int]]]:
+    def load(self, number: int) -> tuple[Batch, list[tuple[str, int]]]:
         size = self.task.train.micro_batch_size
         damaged: list[tuple[str, int]] = []
         samples = [self._sample(position, damaged) for position in range(number * size, (number + 1) * size)]
@@ -45,7 +45,7 @@ class MicroBatches:
         train, device = self.task.train, self.task.device
         per_step = train.batch_size // train.micro_batch_size
         numbers = range(start * per_step + ranks.rank(), stop * per_step, ranks.count())
-        loaded = load_each(self._load, numbers, pick_workers(train.workers, device), pin=device.type == "cuda")
+        loaded = load_each(self.load, numbers, pick_workers(train.workers, device), pin=device.type == "cuda")
         with closing(loaded):
             for number, (batch, damaged) in zip(numbers, loaded, strict=True):
                 for cause, among in damaged:

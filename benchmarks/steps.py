@@ -1,7 +1,4 @@
-"""What `speed.py` times. Each workload builds one repeatable step, for our code or for what a user would otherwise run.
-
-Weights are random, and the batch is loaded once beforehand on both sides.
-"""
+"""Training steps, of ours and of what a user would otherwise run. Weights are random, and both get one loaded batch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,11 +13,13 @@ from timm.data import Mixup
 from timm.optim import create_optimizer_v2
 
 from beit_adapt import ranks
-from beit_adapt.cli import COMMANDS
+from beit_adapt.cli import COMMANDS, run_command
+from beit_adapt.console import Progress
 from beit_adapt.hardware import autocast, pick_device, pick_dtype
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.run_folder import RunFolder
+from beit_adapt.training.signals import StopRequest
 from benchmarks.released_step import ReleasedStep
 from finetune.task import FinetuneTask
 from pretrain.task import PretrainTask
@@ -31,37 +30,57 @@ Step = Callable[[], object]
 TASKS = {"uda": AdaptationTask, "pretrain": PretrainTask, "finetune": FinetuneTask}
 
 
-class Workload:
-    """Holds our real trainer, set up by a command line."""
+def flags_of(flags: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in flags.items()]
 
-    def __init__(self, command: str, flags: dict[str, object], folder: Path) -> None:
+
+def street_flags(folder: Path, zoom: int = 1) -> dict[str, object]:
+    sizes = {"source_size": [720 * zoom, 1280 * zoom], "target_size": 512 * zoom}
+    return {"source": folder / "source", "target": folder / "target", "feature_distance.classes": "[car]"} | sizes
+
+
+class Workload:
+    """`ours` and `baseline` each set up one repeatable piece of work."""
+
+    def __init__(self, folder: Path, command: str, flags: dict[str, object]) -> None:
         self.folder, self.device = folder, pick_device()
         self.dtype = pick_dtype("auto", self.device)
         self.autocast = partial(autocast, self.device, self.dtype)
         ranks.join(self.device)
-        arguments = [f"--{name}={value}" for name, value in (flags | {"out": folder / "unused"}).items()]
-        self.settings = COMMANDS[command].parse(command, arguments)
-        self.task = TASKS[command](self.settings, self.device)
+        self.settings = COMMANDS[command].parse(command, flags_of(flags | {"out": folder / "unused"}))
+        self.make_task = lambda: TASKS[command](self.settings, self.device)
+
+
+class Training(Workload):
+    def __init__(self, folder: Path, command: str, flags: dict[str, object]) -> None:
+        super().__init__(folder, command, flags | {"train.steps": 40_000, "train.save_minutes": 1e6})
+        self.task = self.make_task()
         self.trainer = Trainer(self.task, RunFolder(self.settings), self.dtype)
         self.phase = self.task.phases()[0]
         self.trainer.begin(self.phase)
         self.batch = next(self.trainer.batches.between(0, 1))
 
     def ours(self) -> Step:
-        engine = Engine(self.task, self.phase, self.dtype)
-        return partial(self.trainer.take_step, engine, self.phase, repeat(self.batch))
+        """What the loop does between two log lines."""
+        engine, progress = Engine(self.task, self.phase, self.dtype), Progress("Step", self.task.steps)
+        self.settings.train.log_every = self.task.steps
 
-    def baseline(self) -> Step:
-        raise NotImplementedError
+        def step() -> None:
+            with StopRequest() as stop:
+                self.trainer.take_step(engine, self.phase, repeat(self.batch))
+                self.trainer.upkeep(engine, self.phase, progress, stop)
+
+        return step
 
 
-class Adaptation(Workload):
-    def __init__(self, folder: Path, backbone: str, crop: int) -> None:
-        scenes = folder / "world/scenes"
-        data = {"source": scenes / "day", "target": scenes / "dusk", "source_size": crop, "classes": folder / "19.txt"}
-        super().__init__(
-            "uda", data | {"backbone": backbone, "crop": crop, "feature_distance.classes": "[car]"}, folder
-        )
+class Adaptation(Training):
+    def __init__(self, folder: Path, backbone: str, crop: int, everything: bool = False) -> None:
+        flags = {"backbone": backbone, "crop": crop, "hrda": everything, "mic.enabled": everything}
+        super().__init__(folder, "uda", street_flags(folder, 1 + everything) | flags)
+
+    def baseline_fp32(self) -> Step:
+        self.autocast = partial(autocast, self.device, torch.float32)
+        return self.baseline()
 
     def baseline(self) -> Step:
         student = self.task.model
@@ -79,10 +98,13 @@ class Adaptation(Workload):
         return step
 
 
-class Pretraining(Workload):
-    def __init__(self, folder: Path, images: int) -> None:
-        batch = {"train.batch_size": images, "train.micro_batch_size": images}
-        super().__init__("pretrain", {"data": folder / "world/unlabelled", "tokenizer": folder} | batch, folder)
+class Pretraining(Training):
+    def __init__(self, folder: Path, images: int, cached: bool = False) -> None:
+        flags = {"data": folder / "photos", "tokenizer": folder, "train.micro_batch_size": images}
+        if cached:
+            run_command(["tokens", *flags_of(flags), "--views=1", f"--out={folder / 'tokens'}"])
+            flags["tokens"] = folder / "tokens"
+        super().__init__(folder, "pretrain", flags | {"train.batch_size": images})
 
     def baseline(self) -> Step:
         from transformers import BeitConfig, BeitForMaskedImageModeling
@@ -109,10 +131,10 @@ class Pretraining(Workload):
         return step
 
 
-class Finetuning(Workload):
+class Finetuning(Training):
     def __init__(self, folder: Path, images: int, size: int) -> None:
-        flags = {"data": folder / "world/objects/day", "backbone": "beit_b", "size": size, "unknown.share": 0}
-        super().__init__("finetune", flags | {"train.batch_size": images, "train.micro_batch_size": images}, folder)
+        flags = {"data": folder / "photos", "backbone": "beit_b", "size": size, "unknown.share": 0}
+        super().__init__(folder, "finetune", flags | {"train.batch_size": images, "train.micro_batch_size": images})
 
     def baseline(self) -> Step:
         classes = len(self.task.model.class_names)
@@ -133,17 +155,3 @@ class Finetuning(Workload):
             optimizer.zero_grad()
 
         return step
-
-
-def workloads(on_gpu: bool) -> dict[str, Callable[[Path], Workload]]:
-    images = 64 if on_gpu else 16
-    adaptations = {
-        f"cdac_{backbone}_{crop}": partial(Adaptation, backbone=backbone, crop=crop)
-        for backbone in ("mit_b5", "beit_b")
-        for crop in (256, 512)
-    }
-    return adaptations | {
-        "pretrain_beit_b": partial(Pretraining, images=images),
-        "finetune_224": partial(Finetuning, images=images, size=224),
-        "finetune_384": partial(Finetuning, images=images // 4, size=384),
-    }
