@@ -35,6 +35,12 @@ COMMANDS = {
         "beit_adapt.demo:run",
         "Take a small drawn world through every stage.",
     ),
+    "inspect": Command(
+        "uda_seg.settings:InspectSettings",
+        "uda_seg.inspection:run",
+        "Show what a data set holds, and what is wrong with it.",
+        positionals=("data",),
+    ),
     "shard": Command(
         "beit_adapt.settings:ShardSettings",
         "beit_adapt.data.sharding:run",
@@ -100,6 +106,12 @@ COMMANDS = {
         "Sum several adaptation runs up as mean and spread per class.",
         positionals=("runs",),
     ),
+    "compare": Command(
+        "beit_adapt.settings:CompareSettings",
+        "beit_adapt.reports.writing:compare",
+        "Put the reports of several runs side by side in one page.",
+        positionals=("runs",),
+    ),
     "attention": Command(
         "uda_seg.settings:AttentionFigureSettings",
         "uda_seg.attention_figure:run",
@@ -109,7 +121,7 @@ COMMANDS = {
     "export": Command(
         "beit_adapt.settings:ExportSettings",
         "beit_adapt.models.exporting:run",
-        "Write a model in timm's or transformers' format.",
+        "Write a model as ONNX, or in timm's or transformers' format.",
         positionals=("model",),
     ),
 }

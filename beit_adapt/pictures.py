@@ -1,12 +1,15 @@
 """Masks in colour, and sheets of captioned images."""
 
 import colorsys
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
+
+from beit_adapt.files import published
 
 GOLDEN_RATIO = 0.6180339887
 # Neighbouring classes get distant hues. The last entry is for ignored pixels.
@@ -15,6 +18,11 @@ PALETTE = np.array(
     + [(0, 0, 0)]
 )
 PALETTE = (PALETTE * 255).astype(np.uint8)
+
+
+def colour_of(index: int) -> str:
+    """As HTML and matplotlib take it."""
+    return "#" + PALETTE[index % 255].tobytes().hex()
 
 
 def coloured(mask: np.ndarray) -> Image.Image:
@@ -30,8 +38,14 @@ def as_picture(image: Tensor) -> Image.Image:
     return Image.fromarray(image.float().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
 
 
-def save_sheet(path: Path, captions: Sequence[str], rows: Sequence[Sequence[Image.Image]], title: str = "") -> None:
-    """One column for each caption."""
+def save_sheet(
+    path: Path,
+    captions: Sequence[str],
+    rows: Sequence[Sequence[Image.Image]],
+    title: str = "",
+    classes: Sequence[str] = (),
+) -> None:
+    """One column for each caption. The `classes` of any masks are stored as text, for a report's legend."""
     from matplotlib.figure import Figure
 
     inches = 1.9
@@ -46,4 +60,10 @@ def save_sheet(path: Path, captions: Sequence[str], rows: Sequence[Sequence[Imag
         cell.set_title(caption, fontsize=9, parse_math=False)
     if title:
         figure.suptitle(title, fontsize=10, parse_math=False)
-    figure.savefig(path, dpi=130)
+    with published(path) as draft:
+        figure.savefig(draft, dpi=130, metadata={"Classes": json.dumps(classes)})
+
+
+def sheet_classes(path: Path) -> list[str]:
+    with Image.open(path) as image:
+        return json.loads(image.info.get("Classes", "[]"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from beit_adapt.checks import Count, Existing, ModelName, Output, Precision, ResultsFolder, Whole
+from beit_adapt.errors import UserError
 
 
 @dataclass(kw_only=True)
@@ -48,9 +49,22 @@ class PredictSettings(InferenceSettings):
 
 
 @dataclass(kw_only=True)
+class CompareSettings:
+    runs: list[Existing]
+    out: Output
+    """Folder for comparison.html."""
+
+
+@dataclass(kw_only=True)
 class ExportSettings:
     model: ModelName
     out: Output
     """A new or empty folder."""
-    format: Literal["timm", "transformers"]
-    """Whose model folder to write."""
+    format: Literal["onnx", "timm", "transformers"] = "onnx"
+    """An ONNX file, or the model folder of one of these libraries."""
+    size: tuple[Count, Count] | None = None
+    """Fixes an ONNX model's input to [height, width]. Default: any size, or the crop's for HRDA."""
+
+    def check(self) -> None:
+        if self.size is not None and self.format != "onnx":
+            raise UserError(f"--size goes with --format onnx, not {self.format}.")

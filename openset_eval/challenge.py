@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
@@ -12,10 +14,11 @@ from beit_adapt.files import write_json
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
+from beit_adapt.reports.writing import write_report
 from openset_eval.adaptation import adapt
 from openset_eval.folders import read_folder
 from openset_eval.lists import Targets, read_list
-from openset_eval.metrics import score_submission, separation
+from openset_eval.metrics import score_curves, score_submission, separation
 from openset_eval.predictions import predict
 from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
@@ -27,18 +30,27 @@ IMAGENET_CLASSES = 1000
 
 
 def _report(
-    targets: Targets, submissions: dict[str, Submission], settings: VisdaSettings, results: dict[str, Any]
+    targets: Targets,
+    submissions: dict[str, Submission],
+    scores: dict[str, np.ndarray],
+    results: dict[str, Any],
+    out: Path,
 ) -> None:
     """The top-level figures are the adapted model's, if there is one."""
     headline = {"acc": None, "auroc": None}
-    if targets.labels is None:
+    unknown = None if targets.labels is None else targets.labels >= results["known_classes"]
+    if unknown is None:
         say("The images have no labels, so there is nothing to score.")
     else:
         for name, submission in submissions.items():
             results[name] = score_submission(targets, submission, results["known_classes"])
             headline = {figure: results[name][figure] for figure in headline}
+        if "score" in results:  # one was chosen among a model's several
+            results["scores"] = {name: separation(unknown, values) for name, values in scores.items()}
         show_results(results)
-    write_json(settings.out / "results.json", headline | results)
+    results["curves"] = {name: score_curves(unknown, values) for name, values in scores.items()}
+    write_json(out / "results.json", headline | results)
+    write_report(out)
 
 
 def _score_files(path: Path, settings: VisdaSettings) -> None:
@@ -58,7 +70,8 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
     if targets.labels is None:
         raise UserError(f"--list: {settings.list} has no labels to score the submission against.")
     submissions = {name: read_submission(file, targets, known) for name, file in files.items()}
-    _report(targets, submissions, settings, {"known_classes": known})
+    scores = {name: submission.scores for name, submission in submissions.items()}
+    _report(targets, submissions, scores, {"known_classes": known}, settings.out)
 
 
 def _require_files(targets: Targets) -> None:
@@ -97,11 +110,7 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
         for entry, submission in submissions.items():
             write_submission(settings.out / FILE_NAMES[entry], targets, submission)
             say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
-        if targets.labels is not None:
-            results["scores"] = {
-                key: separation(targets.labels >= known, values) for key, values in before.scores.items()
-            }
-        _report(targets, submissions, settings, results)
+        _report(targets, submissions, before.scores, results, settings.out)
 
     ranks.from_first(finish)
 

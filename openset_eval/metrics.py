@@ -12,6 +12,7 @@ from openset_eval.submissions import Submission
 RESAMPLES = 1000
 SCORE_BINS = 4096
 MAX_SUBSETS = 32
+HISTOGRAM_BINS, ROC_POINTS = 40, 201
 
 
 def separation(unknown: np.ndarray, scores: np.ndarray) -> dict[str, float | None]:
@@ -21,6 +22,23 @@ def separation(unknown: np.ndarray, scores: np.ndarray) -> dict[str, float | Non
     false_rate, true_rate, _ = roc_curve(unknown, scores, drop_intermediate=False)
     fpr95 = false_rate[np.searchsorted(true_rate, 0.95)]
     return {"auroc": 100 * float(roc_auc_score(unknown, scores)), "fpr95": 100 * float(fpr95)}
+
+
+def score_curves(unknown: np.ndarray | None, scores: np.ndarray) -> dict[str, Any]:
+    """What the report draws, at a size that does not grow with the images."""
+    edges = np.histogram_bin_edges(scores.astype(np.float64).round(12), HISTOGRAM_BINS)  # a tiny range has no bins
+    groups = {"images": scores} if unknown is None else {"known": scores[~unknown], "unknown": scores[unknown]}
+    counts = {
+        name: np.histogram(group.clip(edges[0], edges[-1]), edges)[0].tolist()
+        for name, group in groups.items()
+        if len(group)
+    }
+    curves: dict[str, Any] = {"edges": edges.tolist(), "counts": counts}
+    if len(counts) == 2:
+        rates = np.stack(roc_curve(unknown, scores, drop_intermediate=False)[:2], axis=1)
+        kept = np.unique(rates.sum(1).searchsorted(np.linspace(0, 2, ROC_POINTS)))  # evenly along the curve
+        curves["roc"] = (100 * rates[kept]).round(3).tolist()
+    return curves
 
 
 def _figures(unknown: np.ndarray, correct: np.ndarray, scores: np.ndarray) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from beit_adapt.console import say
 from beit_adapt.data.loader import Batch
 from beit_adapt.models.networks import MaskedModel, as_float
 from beit_adapt.pictures import as_picture, save_sheet
@@ -18,9 +17,7 @@ def save_filling_in(path: Path, model: MaskedModel, tokenizer: Tokenizer, batch:
     side = batch["small_image"].shape[-1] // TOKEN_PIXELS
     masked = images.new_zeros(len(images), side * side).scatter_(1, positions, 1.0).view(-1, 1, side, side)
     columns = {"image": images, "masked": torch.where(F.interpolate(masked, images.shape[-2:]).bool(), 0.5, images)}
-    if tokenizer.decoder is None:
-        say("With decoder.pkl beside the encoder, the picture would also show the model's filling-in.")
-    else:
+    if tokenizer.decoder is not None:
         tokenizer.decoder.to(images.device)
         tokens = tokenizer(as_float(batch["small_image"]))
         columns["from its tokens"] = tokenizer.paint(tokens, side)

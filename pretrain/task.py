@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from beit_adapt import ranks
+from beit_adapt.console import say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.files import digest
@@ -84,8 +85,12 @@ class PretrainTask(UnlabelledTask):
             "val_loss": loss,
         }
 
-    def finish(self, folder: Path, results: Results) -> None:
+    def draw(self, folder: Path, step: int) -> None:
         save_filling_in(folder / "filling_in.png", self.model, self.tokenizer, self.pictured_batch())
+
+    def show(self, results: Results) -> None:
+        if self.tokenizer.decoder is None:
+            say("With decoder.pkl beside the encoder, the report would also show the model's filling-in.")
 
 
 def run(settings: PretrainSettings) -> None:

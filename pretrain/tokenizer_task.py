@@ -83,15 +83,14 @@ class TokenizerTask(UnlabelledTask):
         psnr = -10 * float((ranks.total(error) / self.scored).log10())
         return {"split": self.split, "psnr": psnr, "tokens_used": int(ranks.total(uses).count_nonzero())}
 
-    def finish(self, folder: Path, results: Results) -> None:
+    def show(self, results: Results) -> None:
         say(f"{results['tokens_used']} of {self.settings.vocab_size} tokens are in use on {self.split}.")
+
+    def draw(self, folder: Path, step: int) -> None:
         images = as_float(self.pictured_batch()["image"])
         pairs = zip(images, self.model.paint(self.model(images), self.side), strict=True)
-        save_sheet(
-            folder / "reconstructions.png",
-            ["image", "from its tokens"],
-            [list(map(as_picture, pair)) for pair in pairs],
-        )
+        rows = [list(map(as_picture, pair)) for pair in pairs]
+        save_sheet(folder / "reconstructions.png", ["image", "from its tokens"], rows)
 
 
 def run(settings: TokenizerSettings) -> None:

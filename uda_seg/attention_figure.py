@@ -69,6 +69,5 @@ def run(settings: AttentionFigureSettings) -> None:
             for row, query in zip(rows, queries, strict=True):
                 row.append(_marked(*query, query_attention(model, *query, settings.block)))
     captions = [path.parent.name if path.name == "model" else path.name for path in map(Path, settings.models)]
-    settings.out.mkdir(parents=True, exist_ok=True)
     save_sheet(settings.out / "attention.png", ["source above, target below", *captions], rows)
     say(f"Wrote {settings.out / 'attention.png'}.")

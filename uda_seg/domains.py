@@ -45,7 +45,7 @@ def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
 class Domains:
     def __init__(self, settings: AdaptationSettings) -> None:
         self.source = source = LabelledSplit(settings.source, "train")
-        target = None if settings.target is None else ImageSplit(settings.target, "train")
+        self.given_target = target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
         self.val = _validation_set(settings)
 

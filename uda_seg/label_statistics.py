@@ -4,19 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from beit_adapt.console import say, track
+from beit_adapt.console import say
 from beit_adapt.data.images import upright_size
-from beit_adapt.data.loader import load_each
+from beit_adapt.data.loader import read_all
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.files import Arrays, cached_arrays, file_stamp
-from beit_adapt.hardware import usable_cores
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import IGNORE, Coding, read_mask
 
 # GTA5 has sixty labels whose shape is a few percent off their image's.
 SHAPE_TOLERANCE = 0.05
-MASKS_PER_TASK = 16
-MAX_WORKERS = 32
 
 
 def require_same_shape(image_size: tuple[int, int], mask: np.ndarray, label: Path) -> None:
@@ -40,19 +37,16 @@ def _count(image: Path, label: Path, coding: Coding) -> np.ndarray:
 def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
     """(images, classes + 1), the last column being ignored pixels. Cached until a file or the coding changes."""
 
-    def count_from(first: int) -> np.ndarray:
-        last = min(first + MASKS_PER_TASK, len(data))
-        return np.stack([_count(data.images[index], data.labels[index], coding) for index in range(first, last)])
+    def count(index: int) -> np.ndarray:
+        return _count(data.images[index], data.labels[index], coding)
 
     def count_all() -> Arrays:
-        firsts = range(0, len(data), MASKS_PER_TASK)
-        parts = load_each(count_from, firsts, min(MAX_WORKERS, usable_cores()) if len(firsts) > 4 else 0)
-        return {"counts": np.concatenate(list(track(parts, "Reading masks", len(firsts))))}
+        return {"counts": np.stack(list(read_all(count, len(data), "Reading masks")))}
 
     key = [1, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
     counts = cached_arrays("label-statistics", key, count_all)["counts"]
     for index in np.flatnonzero(~counts.any(1)):  # the fault may have passed
-        counts[index] = _count(data.images[index], data.labels[index], coding)
+        counts[index] = count(index)
     return counts
 
 

@@ -103,7 +103,7 @@ class ImageSplit:
 
 
 class LabelledSplit(ImageSplit):
-    def __init__(self, root: Path, split: str) -> None:
+    def __init__(self, root: Path, split: str, complete: bool = True) -> None:
         folder = root / detect_layout(root).labels
         if not folder.is_dir() or detect_layout(root) is IMAGES_ONLY:
             raise UserError(f"{root} has no labels. It should hold images/ beside labels/, or be a known data set.")
@@ -119,7 +119,7 @@ class LabelledSplit(ImageSplit):
             masks = {_stem(name): name for name in sorted(find_images(folder), key=lambda name: name.endswith(".png"))}
             wanted = [masks.get(_stem(name), f"{_stem(name)}.png") for name in self.names]
         self.labels = [folder / name for name in wanted]
-        if missing := [label for label in self.labels if not label.exists()]:
+        if complete and (missing := [label for label in self.labels if not label.exists()]):
             raise UserError(
                 f"{len(missing)} of {len(self)} images in {root} have no mask. Missing: {some(missing, 3)}."
             )

@@ -1,5 +1,6 @@
 """Reading a label file as class numbers. A value that nothing explains is refused, never guessed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ IGNORE = 255
 COLOUR = 1 << 24  # marks a value as a packed RGB colour
 UNEXPLAINED = -1
 MIN_JPEG_GAP = 48
+EXPLAIN = "Say what they mean in the class file ('road: 7', 'road: 128,64,128'), or pass --ignore_label."
 
 
 def colour_value(red: int, green: int, blue: int) -> int:
@@ -72,6 +74,12 @@ class Coding:
         declared = self.declared | ignored.keys() if self.declared else self.declared
         return replace(self, classes=self.classes | ignored, declared=declared)
 
+    def meaning(self, value: int) -> int:
+        """A class number, IGNORE or UNEXPLAINED. A grey colour can stand for a declared number."""
+        if value & COLOUR and len(set(_channels(value))) == 1 and value & 255 in self.declared:
+            value = value if value in self.classes else value & 255
+        return self.classes.get(value, IGNORE if self.ignores_other_ids and not value & COLOUR else UNEXPLAINED)
+
     @property
     def has_colours(self) -> bool:
         return any(value & COLOUR for value in self.classes)
@@ -124,26 +132,29 @@ def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
     return red if is_grey else COLOUR | red << 16 | green << 8 | blue
 
 
-def read_mask(path: Path, coding: Coding) -> np.ndarray:
-    """uint8 (height, width) class numbers, with IGNORE where there is no class."""
+def read_values(path: Path, coding: Coding) -> np.ndarray:
+    """(height, width) values as the file holds them, with colours packed."""
     with opened(path, path) as image:
-        values = _values(image, coding, path)
+        return _values(image, coding, path)
+
+
+def translate(values: np.ndarray, meaning: Callable[[int], int]) -> np.ndarray:
+    """Calls `meaning` once for each value, not for each pixel."""
     if values.dtype.itemsize <= 2:
         present, positions = np.arange(int(values.max()) + 1), values
     else:
         present = np.unique(values)
         positions = present.searchsorted(values)
+    return np.array([meaning(value) for value in present.tolist()], dtype=np.int16).take(positions)
 
-    def meaning(value: int) -> int:
-        if value & COLOUR and len(set(_channels(value))) == 1 and value & 255 in coding.declared:
-            value = value if value in coding.classes else value & 255
-        return coding.classes.get(value, IGNORE if coding.ignores_other_ids and not value & COLOUR else UNEXPLAINED)
 
-    mask = np.array([meaning(value) for value in present.tolist()], dtype=np.int16).take(positions)
+def read_mask(path: Path, coding: Coding) -> np.ndarray:
+    """uint8 (height, width) class numbers, with IGNORE where there is no class."""
+    values = read_values(path, coding)
+    mask = translate(values, coding.meaning)
     if mask.min() == UNEXPLAINED:
         found, strange = (list(map(describe_value, np.unique(part).tolist())) for part in (values, values[mask < 0]))
         raise UserError(
-            f"{path} holds the values {some(found, 20)}, and no class is known for {some(strange)}. Say what they mean "
-            "in the class file ('road: 7', 'road: 128,64,128'), or pass --ignore_label."
+            f"{path} holds the values {some(found, 20)}, and no class is known for {some(strange)}. {EXPLAIN}"
         )
     return mask.astype(np.uint8)

@@ -1,6 +1,7 @@
 """Settings of segmentation adaptation and its tools. The defaults are the paper's, where they fit any data."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from beit_adapt.checks import Count, Existing, File, ModelName, Output, Positive, Share, Weight, Whole
@@ -198,6 +199,19 @@ class SubmitSettings(InferenceSettings):
     data: Existing
     split: str = "test"
     """The split of Cityscapes or ACDC."""
+
+
+@dataclass(kw_only=True)
+class InspectSettings:
+    data: Existing
+    out: Output = Path("inspection")
+    """Folder for inspection.html and overview.png."""
+    split: str = "train"
+    """The split, where the set has several."""
+    classes: File | None = None
+    """The class file for your own masks. Default: classes.txt in the folder or beside it."""
+    ignore_label: Whole | None = None
+    """A mask value to ignore, besides 255."""
 
 
 @dataclass(kw_only=True)

@@ -21,6 +21,7 @@ from uda_seg.evaluation import evaluate, show_results
 from uda_seg.health import CollapseWatch
 from uda_seg.settings import AdaptationSettings
 from uda_seg.step import AdaptationStep
+from uda_seg.strips import save_strips
 
 LARGE_STEP_PIXELS = 2 * 512 * 512
 
@@ -94,15 +95,21 @@ class AdaptationTask(Task):
         if self.step.teacher is not None and step + 1 >= self.first_adapting_step:
             self.step.teacher.follow(self.model, step + 1 - self.first_adapting_step)
 
-    def review(self, terms: dict[str, Any]) -> None:
-        if "pseudo_label_shares" in terms:
-            self.watch.observe(terms["pseudo_label_shares"], terms["confident_share"])
+    def review(self, terms: dict[str, Any]) -> dict[str, Any]:
+        if shares := terms.get("pseudo_label_shares"):
+            self.watch.observe(shares, terms["confident_share"])
+            return terms | {"pseudo_label_shares": dict(zip(self.model.class_names, shares, strict=True))}
+        return terms
 
     def evaluate(self) -> Results:
         val = self.domains.val
         return {} if val is None else evaluate(self.model, val, self.domains.coding, self.train.workers)
 
-    def finish(self, folder: Path, results: Results) -> None:
+    def draw(self, folder: Path, step: int) -> None:
+        teacher = self.step.teacher if step >= self.first_adapting_step else None
+        save_strips(folder / "strips.png", self.domains, self.model, teacher, self.train.micro_batch_size)
+
+    def show(self, results: Results) -> None:
         if "miou" in results:
             show_results(results)
 

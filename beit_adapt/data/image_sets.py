@@ -19,6 +19,7 @@ NO_LABEL = -1
 
 class ImageSet(ABC):
     address: str
+    layout: str
     class_names: tuple[str, ...]
     """Empty if the set has no labels."""
     shard_lengths: Sequence[int]
@@ -33,7 +34,17 @@ class ImageSet(ABC):
     def image(self, index: int) -> Image.Image: ...
 
     @abstractmethod
-    def label(self, index: int) -> int: ...
+    def name(self, index: int) -> str:
+        """For messages."""
+
+    @abstractmethod
+    def label_or_none(self, index: int) -> int:
+        """NO_LABEL where the sample has no class."""
+
+    def label(self, index: int) -> int:
+        if not 0 <= (label := self.label_or_none(index)) < len(self.class_names):
+            raise UserError(f"{self.name(index)} has none of the set's classes. In a shard, that is its .cls member.")
+        return label
 
     @abstractmethod
     def require_labels(self) -> None:
@@ -79,6 +90,8 @@ def split_folder(root: Path, split: str) -> Path:
 class FolderImages(ImageSet):
     """Images below a folder. Its sub-folders are the classes, sorted by name or, if all are numbers, by value."""
 
+    layout = "an image folder"
+
     def __init__(self, root: Path) -> None:
         self.root, self.address = root, str(root)
         names = find_images(root)
@@ -98,7 +111,10 @@ class FolderImages(ImageSet):
     def image(self, index: int) -> Image.Image:
         return read_image(self.path(index))
 
-    def label(self, index: int) -> int:
+    def name(self, index: int) -> str:
+        return str(self.path(index))
+
+    def label_or_none(self, index: int) -> int:
         return int(self.labels[index])
 
     def require_labels(self) -> None:

@@ -2,7 +2,8 @@
 
 import atexit
 import signal
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +13,13 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from beit_adapt import ranks
 from beit_adapt.console import track
 from beit_adapt.errors import UserError
+from beit_adapt.hardware import usable_cores
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+FILES_PER_TASK, MAX_READERS = 16, 32
 
 
 class _Calls(Dataset):
@@ -69,6 +72,13 @@ def load_each(
     finally:
         atexit.unregister(shut_down)
         shut_down()
+
+
+def read_all(read: Callable[[int], Item], length: int, title: str) -> Iterator[Item]:
+    """For one pass over a set's files before any network runs, so it takes all the cores."""
+    groups = [range(length)[first : first + FILES_PER_TASK] for first in range(0, length, FILES_PER_TASK)]
+    workers = min(MAX_READERS, usable_cores()) if len(groups) > 4 else 0
+    return track(chain.from_iterable(load_each(lambda group: list(map(read, group)), groups, workers)), title, length)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -21,8 +21,8 @@ def _sample(images: FolderImages, index: int) -> dict[str, str | bytes]:
         content = path.read_bytes()
     sample: dict[str, str | bytes] = {"__key__": f"{index:09d}", path.suffix[1:].lower(): content}
     sample["json"] = json.dumps({"filename": str(images.names[index])}).encode()
-    if images.label(index) != NO_LABEL:
-        sample["cls"] = str(images.label(index)).encode()
+    if (label := images.label_or_none(index)) != NO_LABEL:
+        sample["cls"] = str(label).encode()
     return sample
 
 

@@ -37,6 +37,8 @@ def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]
 class Shards(ImageSet):
     """Any sample is one read away, so a run's order can depend on its seed alone."""
 
+    layout = "webdataset shards"
+
     def __init__(self, address: str, names: list[str], lengths: list[int]) -> None:
         self.address, self.names, self.shard_lengths = address, names, lengths
         self.starts = [0, *accumulate(lengths)]
@@ -66,16 +68,17 @@ class Shards(ImageSet):
         with self.open_shard(shard) as file:
             offset, size, _ = self.indexes[shard][sample]
             content = os.pread(file.fileno(), size, offset)
-        return read_image(content, f"Sample {sample} of {self.names[shard]}")
+        return read_image(content, self.name(index))
 
-    def label(self, index: int) -> int:
+    def name(self, index: int) -> str:
+        shard, sample = self._locate(index)
+        return f"Sample {sample} of {self.names[shard]}"
+
+    def label_or_none(self, index: int) -> int:
         shard, sample = self._locate(index)
         if shard not in self.indexes:
             self.open_shard(shard).close()
-        label = int(self.indexes[shard][sample, 2])
-        if not 0 <= label < len(self.class_names):
-            raise UserError(f"Sample {sample} of {self.names[shard]} has no .cls member with one of the set's classes.")
-        return label
+        return int(self.indexes[shard][sample, 2])
 
     def require_labels(self) -> None:
         if not self.class_names:

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from beit_adapt.compiling import compilable
 from beit_adapt.models.backbone import recomputed
-from beit_adapt.models.windows import Box, size_of
+from beit_adapt.models.windows import Box, known_equal, size_of
 
 DILATIONS = (6, 12, 18)
 DROPOUT = 0.1
 
 
 def resize(feature_map: Tensor, size: Sequence[int]) -> Tensor:
-    if tuple(feature_map.shape[-2:]) == tuple(size):
+    if known_equal(feature_map.shape[-2:], size):
         return feature_map
     return F.interpolate(feature_map, size=tuple(size), mode="bilinear")
 

@@ -1,25 +1,32 @@
 """BEiT's relative position table and absolute position embeddings, at any grid."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from timm.models.beit import gen_relative_position_index
 from torch import Tensor
 
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.backbone import as_map, as_tokens, at_autocast
+from beit_adapt.models.windows import known_equal
 
 CLASS_TOKEN_ROWS = 3
+MAX_EXPORTED_SIDE = 128  # patches
 
 
 def table_rows(grid: Size) -> int:
     return (2 * grid[0] - 1) * (2 * grid[1] - 1) + CLASS_TOKEN_ROWS
 
 
-@lru_cache(maxsize=32)
-def _spline_matrix(old_side: int, new_side: int, device: torch.device) -> Tensor:
+def _cached(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Except in an export, whose sizes are symbols and whose tensors are stand-ins."""
+    cached = lru_cache(maxsize=8)(function)
+    return lambda *arguments: (function if torch.compiler.is_exporting() else cached)(*arguments)
+
+
+def _spline_matrix(old_side: int, new_side: int) -> np.ndarray:
     """Cubic interpolation along one axis of the table, as a (new offsets, old offsets) matrix.
 
     The old offsets sit at 0, ±1, ±(1 + r), ±(1 + r + r²), ..., with the last on the new largest offset.
@@ -40,21 +47,40 @@ def _spline_matrix(old_side: int, new_side: int, device: torch.device) -> Tensor
         )
         knots = np.cumsum(gaps)
         matrix = CubicSpline(np.r_[-knots[::-1], 0, knots], identity)(np.arange(-new_reach, new_reach + 1))
-    return torch.tensor(matrix, dtype=torch.float32, device=device)
+    return matrix.astype(np.float32)
+
+
+@_cached
+def _spline(old_side: int, new_side: int, device: torch.device) -> Tensor:
+    """For an export's free side, the matrices of all sides are stored in a row. The one for n starts at (n - 1)²."""
+    if isinstance(new_side, int):
+        return torch.from_numpy(_spline_matrix(old_side, new_side)).to(device)
+    matrices = np.concatenate([_spline_matrix(old_side, side) for side in range(1, MAX_EXPORTED_SIDE + 1)])
+    return torch.from_numpy(matrices)[torch.arange(2 * new_side - 1) + (new_side - 1) * (new_side - 1)]
 
 
 def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
     """Resize a (rows, heads) table. Being two matrix products, it also passes gradients."""
-    if old == new:
+    if known_equal(old, new):
         return table
     offsets = table[:-CLASS_TOKEN_ROWS].T.unflatten(1, (2 * old[0] - 1, 2 * old[1] - 1))
-    down, across = (_spline_matrix(before, after, table.device) for before, after in zip(old, new, strict=True))
+    down, across = (_spline(before, after, table.device) for before, after in zip(old, new, strict=True))
     with torch.autocast(table.device.type, enabled=False):
         resized = down @ offsets @ across.T
     return torch.cat([resized.flatten(1).T, table[-CLASS_TOKEN_ROWS:]])
 
 
-_position_index = lru_cache(maxsize=8)(gen_relative_position_index)
+@_cached
+def _position_index(grid: Size, device: torch.device) -> Tensor:
+    """(tokens, tokens) rows of the table. The last three are from the class token, to it, and from it to itself."""
+    rows, columns = grid
+    places = (
+        torch.arange(rows, device=device)[:, None] * (2 * columns - 1) + torch.arange(columns, device=device)
+    ).flatten()
+    offsets = (2 * rows - 1) * (2 * columns - 1)
+    between_patches = places[:, None] - places + offsets // 2
+    first_row = torch.cat([places[:1] + offsets + 2, 0 * places + offsets])
+    return torch.cat([first_row[None], torch.cat([0 * places[:, None] + offsets + 1, between_patches], dim=1)])
 
 
 def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
@@ -66,7 +92,7 @@ def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
 
 def resize_embedding(embedding: Tensor, old: Size, new: Size) -> Tensor:
     """Resize (1, 1 + patches, width) absolute positions bicubically, as DINOv2 does."""
-    if old == new:
+    if known_equal(old, new):
         return embedding
     patches = F.interpolate(as_map(embedding[:, 1:], old), size=new, mode="bicubic")
     return torch.cat([embedding[:, :1], as_tokens(patches)[0]], dim=1)

@@ -1,12 +1,13 @@
 """Covering an image with half-overlapping windows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from beit_adapt.models.architectures import Size
 
@@ -27,6 +28,11 @@ class Box(NamedTuple):
 
 def size_of(layers: Tensor) -> Size:
     return layers.shape[-2], layers.shape[-1]
+
+
+def known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    """False for the free sizes of an export, so that a short cut for one size does not get into the graph."""
+    return all(statically_known_true(one == other) for one, other in zip(first, second, strict=True))
 
 
 def window_starts(length: int, window: int) -> list[int]:

@@ -17,6 +17,8 @@ from beit_adapt.files import write_json
 from beit_adapt.hardware import autocast
 from beit_adapt.models.backbone import Backbone, Block
 from beit_adapt.models.folder import load_strictly, write_folder
+from beit_adapt.reports.page import REPORT_FILE
+from beit_adapt.reports.writing import write_report
 from beit_adapt.training.batches import MicroBatches
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.optimizer import learning_rate
@@ -25,6 +27,9 @@ from beit_adapt.training.signals import StopRequest
 from beit_adapt.training.states import State
 from beit_adapt.training.tally import Tally
 from beit_adapt.training.task import Phase, Results, Task
+
+# The report waits this long between writes, or longer where it would take over this share of the run's time.
+REPORT_SECONDS, REPORT_SHARE = 30, 0.005
 
 
 class Trainer:
@@ -35,6 +40,7 @@ class Trainer:
         self.compiles = pays_to_compile(task.device, task.steps) if self.train.compile is None else self.train.compile
         self.step = 0
         self.last_save = time.monotonic()
+        self.next_report = time.monotonic() + REPORT_SECONDS
 
     def begin(self, phase: Phase) -> None:
         seed_all(self.train.seed, Stream.WEIGHTS, phase.stop)
@@ -60,6 +66,8 @@ class Trainer:
 
     def run(self, saved: State | None, stop: StopRequest) -> None:
         self.step = saved.step if saved else 0
+        if not saved:
+            self.report("Training", with_pictures=False)  # so that the page is there to be opened
         with Progress("Step", self.task.steps, self.step) as progress:
             for phase in self.task.phases():
                 self.begin(phase)
@@ -80,27 +88,33 @@ class Trainer:
         stopping, overdue = ranks.on_any([bool(stop), overdue])
         evaluating = train.eval_every is not None and self.step % train.eval_every == 0 and not last
         saving = stopping or overdue or evaluating or last or self.step % train.save_every == 0
-        if saving or self.step % train.log_every == 0:
+        logging = saving or self.step % train.log_every == 0
+        if logging:
             progress.note = self.log(phase)
         saved = saving and self.save(engine)
         if stopping:
+            self.report("Stopped", with_pictures=False)  # the grace period may be nearly over
             outcome = "was saved" if saved else "could not be saved"
             raise Stopped(f"Stopped at step {self.step}, which {outcome}. The same command continues the run.")
         if evaluating:
             with stop.nothing_to_save():
                 self.evaluate()
+        if evaluating or (logging and not last and time.monotonic() > self.next_report):
+            self.report("Training")
 
     def log(self, phase: Phase) -> str:
-        terms = self.tally.averages()
+        terms = self.task.review(self.tally.averages())
         skipped = int(self.tally.skipped)
         if ranks.rank() == 0:
-            self.folder.log(self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped})
+            self.folder.log.add(
+                self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped}
+            )
         if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
+            self.report("Stopped by non-finite gradients", with_pictures=False)
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
                 "changed the weights, and the saved states are intact. Try a lower --train.lr."
             )
-        self.task.review(terms)
         return f"loss {terms['loss'] or float('nan'):.4g}" + (f", {skipped} steps skipped" if skipped else "")
 
     def save(self, engine: Engine) -> bool:
@@ -129,9 +143,11 @@ class Trainer:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.task.model.eval()
-        with torch.no_grad(), autocast(self.task.device, self.dtype):
-            yield
-        self.task.model.train()
+        try:
+            with torch.no_grad(), autocast(self.task.device, self.dtype):
+                yield
+        finally:
+            self.task.model.train()
 
     def evaluate(self) -> Results:
         with self.evaluating():
@@ -139,8 +155,26 @@ class Trainer:
         if figures := {name: value for name, value in results.items() if isinstance(value, float)}:
             say(f"Step {self.step}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
             if ranks.rank() == 0:
-                self.folder.log(self.step, figures)
+                self.folder.log.add(self.step, results)
         return results
+
+    def report(self, state: str, with_pictures: bool = True) -> None:
+        """On the first rank alone. No fault in a report may end a run."""
+        if ranks.rank() > 0:
+            return
+        started = time.monotonic()
+        try:
+            if with_pictures:
+                with self.evaluating():
+                    self.task.draw(self.folder.path, self.step)
+            write_report(
+                self.folder.path, f"{state}, at step {self.step:,} of {self.task.steps:,}.", state == "Training"
+            )
+        except Stopped:
+            raise
+        except Exception as error:
+            say(f"Could not write the report ({type(error).__name__}: {error}).")
+        self.next_report = time.monotonic() + max(REPORT_SECONDS, (time.monotonic() - started) / REPORT_SHARE)
 
     def finish(self) -> None:
         """The model goes first, so that a fault in the validation set cannot cost it."""
@@ -148,7 +182,7 @@ class Trainer:
         if not ranks.from_first(folder.model.exists):
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
         results = self.evaluate() | {"steps": self.step, "skipped_steps": int(self.tally.skipped)}
-        with self.evaluating():
-            ranks.from_first(lambda: self.task.finish(folder.path, results))
+        self.task.show(results)
         ranks.from_first(lambda: write_json(folder.results, results))
-        say(f"The model is in {folder.model}.")
+        ranks.from_first(lambda: self.report("Finished"))
+        say(f"The model is in {folder.model}, and the report is {folder.path / REPORT_FILE}.")

@@ -1,24 +1,26 @@
-"""The run folder: whose it is, which settings it was started with, and its log."""
+"""The run folder: whose it is, and which settings it was started with."""
 
 import fcntl
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import IO, Any
 
 import yaml
 
-from beit_adapt.console import say
 from beit_adapt.errors import UserError
 from beit_adapt.files import published
+from beit_adapt.training.metrics_log import MetricsLog, flatten
 from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
+CONFIG_FILE = "config.yaml"
+RESULTS_FILE = "results.json"
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
+
+def stored_settings(config: Path) -> dict[str, Any]:
+    """By dotted name."""
+    return flatten(yaml.safe_load(config.read_bytes()))
 
 
 class RunFolder:
@@ -27,9 +29,8 @@ class RunFolder:
     def __init__(self, settings: RunSettings) -> None:
         self.path = settings.out
         self.settings: dict[str, Any] = json.loads(json.dumps(asdict(settings), default=str))
-        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.model, self.results = self.path / "model", self.path / "results.json"
-        self.states = States(self.path / "state")
+        self.config, self.model, self.results = self.path / CONFIG_FILE, self.path / "model", self.path / RESULTS_FILE
+        self.states, self.log = States(self.path / "state"), MetricsLog(self.path)
         self.lock: IO[str] | None = None
 
     def check(self) -> None:
@@ -38,7 +39,7 @@ class RunFolder:
             if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
         elif self.states.steps() or self.model.exists():
-            before, now = _flatten(yaml.safe_load(self.config.read_bytes())), _flatten(self.settings)
+            before, now = stored_settings(self.config), flatten(self.settings)
             # A setting that the earlier start did not know came with a later release.
             changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
             if changed:
@@ -66,17 +67,8 @@ class RunFolder:
             self.lock.close()
 
     def rewind(self) -> int | None:
-        """The step to resume from. Log lines after it go, since those steps will be taken again."""
+        """The step to resume from. A finished run whose states were deleted keeps its log."""
         step = self.states.newest_whole()
-        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
-        with published(self.metrics) as draft:
-            whole = (line for line in lines if line.endswith("}\n") and line.count('"step"') == 1)
-            draft.write_text("".join(line for line in whole if json.loads(line)["step"] <= (step or 0)))
+        if step is not None or not self.model.exists():
+            self.log.rewind(step or 0)
         return step
-
-    def log(self, step: int, values: dict[str, Any]) -> None:
-        try:
-            with self.metrics.open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
-        except OSError as error:
-            say(f"Could not log step {step} ({error}).")

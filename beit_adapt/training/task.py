@@ -74,12 +74,16 @@ class Task(ABC):
     def after_step(self, step: int) -> None:  # noqa: B027
         """Called once the optimiser has taken step number `step`, counted from 0."""
 
-    def review(self, terms: dict[str, Any]) -> None:  # noqa: B027
-        """Look at the averages of one log line."""
+    def review(self, terms: dict[str, Any]) -> dict[str, Any]:
+        """Look at the averages of one log line, and return what is to be logged."""
+        return terms
 
     @abstractmethod
     def evaluate(self) -> Results:
         """Figures in percent, or none. Runs on all ranks, in evaluation mode, under autocast, without gradients."""
 
-    def finish(self, folder: Path, results: Results) -> None:  # noqa: B027
-        """Show the final results, and leave pictures in the run folder. Runs as `evaluate`, on the first rank."""
+    def draw(self, folder: Path, step: int) -> None:  # noqa: B027
+        """Leave pictures for the report in the run folder. Runs as `evaluate` does, but on the first rank alone."""
+
+    def show(self, results: Results) -> None:  # noqa: B027
+        """Print more about the final results."""

@@ -117,7 +117,7 @@ def test_a_late_teacher_starts_as_the_student(trainers, tmp_path):
 
 
 def test_a_collapse_is_visible_without_target_labels(segmenter, capsys):
-    assert sum(metrics(segmenter)[-1]["pseudo_label_shares"]) == pytest.approx(1)
+    assert sum(metrics(segmenter)[-1]["pseudo_label_shares"].values()) == pytest.approx(1)
     watch = CollapseWatch(("road", "train", "absent"))
     for share in [0.01] * 5 + [0.0, 0.02] * 5:
         watch.observe([1 - share, share, 0], confident_share=0.6)

@@ -97,7 +97,7 @@ def test_shards_are_checked_against_their_list(world, tmp_path):
 def test_a_missing_class_stops_only_training_that_needs_it(tmp_path):
     write_tar(tmp_path / "a.tar", labelled(range(3)) | {"9.png": png(9)})
     assert len(open_images(str(tmp_path))) == 4
-    assert "Sample 3 of a.tar has no .cls" in refusal(
+    assert "Sample 3 of a.tar has none of the set's classes" in refusal(
         "finetune --config tiny --data", tmp_path, "--out", tmp_path / "run"
     )
 

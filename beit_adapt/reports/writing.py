@@ -1,0 +1,27 @@
+"""Writing one folder's report, and `beit-adapt compare`."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from beit_adapt.console import say
+from beit_adapt.reports.page import REPORT_FILE, write_page
+from beit_adapt.reports.record import read_records
+from beit_adapt.reports.sections import SECTIONS
+from beit_adapt.settings import CompareSettings
+
+
+def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", live: bool = False) -> None:
+    records = read_records(folders)
+    note = f"{status} Written on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."
+    write_page(path, title, note, [section(records) for section in SECTIONS], live)
+
+
+def write_report(folder: Path, status: str = "", live: bool = False) -> None:
+    _write(folder / REPORT_FILE, folder.name, [folder], status, live)
+
+
+def compare(settings: CompareSettings) -> None:
+    path = settings.out / "comparison.html"
+    _write(path, f"{len(set(settings.runs))} runs compared", settings.runs)
+    say(f"Wrote {path}.")

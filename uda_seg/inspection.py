@@ -1,0 +1,74 @@
+"""`beit-adapt inspect`: what a data set holds, before any training. It takes the other stages' sets too."""
+
+from pathlib import Path
+
+from beit_adapt.console import say, show_table
+from beit_adapt.data.addresses import open_images
+from beit_adapt.data.images import read_image
+from beit_adapt.data.survey import Survey, survey_images, survey_pictures
+from beit_adapt.errors import UserError
+from beit_adapt.pictures import save_sheet
+from beit_adapt.reports.page import Section, Table, write_page
+from beit_adapt.reports.sections import sheet
+from uda_seg.domains import find_coding
+from uda_seg.layouts import IMAGES_ONLY, ImageSplit, LabelledSplit, detect_layout
+from uda_seg.mask_survey import MaskSurvey
+from uda_seg.masks import Coding
+from uda_seg.settings import InspectSettings
+
+PRINTED_ROWS, LISTED_PROBLEMS = 40, 1000
+
+
+def _survey_masks(survey: Survey, data: LabelledSplit, readable: list[int], settings: InspectSettings) -> None:
+    try:
+        coding = data.coding(find_coding(data, settings.classes).ignoring(settings.ignore_label))
+    except UserError as problem:
+        survey.problems.insert(0, str(problem))
+        coding = Coding.plain(())
+    masks = MaskSurvey(survey, data, coding)
+    survey.tables += masks.tables()
+    survey.problems[:0] = masks.problems()
+    masks.draw(readable)
+
+
+def survey_of(settings: InspectSettings) -> Survey:
+    root = settings.data
+    if root.is_file() or (layout := detect_layout(root)) is IMAGES_ONLY:
+        return survey_images(open_images(str(root), settings.split))
+    labelled = (root / layout.labels).is_dir()
+    data = LabelledSplit(root, settings.split, complete=False) if labelled else ImageSplit(root, settings.split)
+    split = f", {settings.split} split" if layout.split_pattern else ""
+    survey = Survey(f"{data.layout.name}{split}, {'with' if labelled else 'without'} masks", len(data))
+    readable = survey.read_images(lambda index: read_image(data.images[index]), data.images.__getitem__)
+    if isinstance(data, LabelledSplit):
+        _survey_masks(survey, data, readable, settings)
+    else:
+        survey_pictures(survey, lambda index: read_image(data.images[index]), readable)
+    return survey
+
+
+def _print(survey: Survey, page: Path) -> None:
+    for table in survey.tables:
+        if table.rows:
+            cut = f", the first {PRINTED_ROWS}" * (len(table.rows) > PRINTED_ROWS)
+            show_table(table.caption + cut, table.header, [list(map(str, row)) for row in table.rows[:PRINTED_ROWS]])
+    say(f"{len(survey.problems):,} problem(s):" if survey.problems else "No problems found.")
+    for problem in survey.problems[:PRINTED_ROWS]:
+        say(f"  {problem}")
+    say(f"The tables, a picture and up to {LISTED_PROBLEMS:,} problems are in {page}.")
+
+
+def run(settings: InspectSettings) -> None:
+    if settings.out.is_relative_to(settings.data):
+        raise UserError(f"--out: a picture in {settings.out} would join the data. Choose a folder outside it.")
+    survey = survey_of(settings)
+    summary = f"{survey.images:,} images; laid out as {survey.layout}; {len(survey.problems):,} problem(s)."
+    pictures = []
+    if survey.pictures:
+        save_sheet(settings.out / "overview.png", survey.captions, survey.pictures, classes=survey.legend)
+        pictures.append(sheet("From across the set", settings.out / "overview.png"))
+    problems = Table("", ["problem"], [[problem] for problem in survey.problems[:LISTED_PROBLEMS]])
+    sections = [Section("Problems", [problems]), Section("Contents", survey.tables), Section("Picture", (), pictures)]
+    write_page(page := settings.out / "inspection.html", str(settings.data), summary, sections)
+    say(f"{settings.data}: {summary}\n")
+    _print(survey, page)
