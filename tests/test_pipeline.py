@@ -4,7 +4,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support import BIN, PATIENCE, cli, free_port, launched, results
+from beit_adapt import load_model
+from tests.support import BIN, PATIENCE, cli, free_port, launched, metrics, refusal, relative_error, results
 
 
 def test_the_demo_learns_at_every_stage(tmp_path, capsys):
@@ -16,6 +17,34 @@ def test_the_demo_learns_at_every_stage(tmp_path, capsys):
     assert found["miou"] > baselines["miou"]
     assert "The data is drawn" in capsys.readouterr().out
     assert Image.open(tmp_path / "predictions.png").width > 1000
+
+
+def test_the_bridge_continues_pretraining_on_both_domains_and_adapts_from_it(trainers, tokenizer, world, tmp_path):
+    scenes, both = world / "scenes", tmp_path / "both"
+    both.mkdir()
+    for domain in ("day", "dusk"):
+        (both / domain).symlink_to(scenes / domain / "images")
+    start, bridged, adapted = (tmp_path / name for name in "abc")
+    few = "--train.steps 2 --train.batch_size 2 --train.lr 1e-6"
+    pretrain = (
+        "pretrain --config bridge --size 32",
+        few,
+        "--tokenizer",
+        tokenizer,
+        "--backbone",
+        start,
+        "--out",
+        bridged,
+    )
+    cli(trainers["pretrain"], "--out", start)
+    assert "day/labels holds masks, which would pass as images" in refusal(*pretrain, "--data", scenes)
+    cli(*pretrain, "--data", both)
+    data = "--source", scenes / "day", "--target", scenes / "dusk"
+    cli("uda --config bridge --architecture null --crop 32", few, *data, "--backbone", bridged, "--out", adapted)
+    first, second, third = (load_model(run).state_dict() for run in (start, bridged, adapted))
+    assert relative_error(second["lm_head.weight"], first["lm_head.weight"]) < 1e-3
+    assert 0 < relative_error(third["backbone.mask_token"], first["backbone.mask_token"]) < 1e-3
+    assert {"masked", "attention"} <= metrics(adapted)[-1].keys()
 
 
 @pytest.mark.data

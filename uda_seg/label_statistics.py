@@ -46,7 +46,7 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
     key = [1, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
     counts = cached_arrays("label-statistics", key, count_all)["counts"]
     for index in np.flatnonzero(~counts.any(1)):  # the fault may have passed
-        counts[index] = count(index)
+        counts[index] = count(int(index))
     return counts
 
 

@@ -10,7 +10,7 @@ from beit_adapt.data.images import find_images, read_image, upright_size
 from beit_adapt.data.survey import Survey, share, spread, thumbnail
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.pictures import colour_of, coloured, overlay
-from beit_adapt.reports.page import Cell, Table
+from beit_adapt.reports.page import Cell, Row, Table
 from uda_seg.label_statistics import require_same_shape
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import EXPLAIN, IGNORE, UNEXPLAINED, Coding, describe_value, read_values, translate
@@ -53,11 +53,11 @@ class MaskSurvey:
         total, by_class = self.pixels.total(), Counter[int]()
         for value, count in self.pixels.items():
             by_class[self.coding.meaning(value)] += count
-        values = [
+        values: list[Row] = [
             [describe_value(value), self._name(value), f"{self.masks[value]:,}", share(count, total)]
             for value, count in sorted(self.pixels.most_common(SHOWN_VALUES))
         ]
-        classes = [
+        classes: list[Row] = [
             [Cell(name, swatch=colour_of(index)), f"{self.masks_with_class[index]:,}", share(by_class[index], total)]
             for index, name in enumerate(self.coding.class_names)
         ]

@@ -15,6 +15,7 @@ from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp
 
 NO_LABEL = -1
+IMAGES_BESIDE = {"labels": "images", "gtFine": "leftImg8bit", "gt": "rgb_anon", "GT": "RGB"}  # by folder of masks
 
 
 class ImageSet(ABC):
@@ -87,6 +88,16 @@ def split_folder(root: Path, split: str) -> Path:
     return folder
 
 
+def _refuse_masks(root: Path, names: list[str]) -> None:
+    for folder in sorted({name.rpartition("/")[0] for name in names}):
+        for place in (Path(folder), *Path(folder).parents):
+            if place.name in IMAGES_BESIDE and (images := (root / place).with_name(IMAGES_BESIDE[place.name])).is_dir():
+                raise UserError(
+                    f"{root / place} holds masks, which would pass as images. Give {images}, or a folder of links to "
+                    "several such folders."
+                )
+
+
 class FolderImages(ImageSet):
     """Images below a folder. Its sub-folders are the classes, sorted by name or, if all are numbers, by value."""
 
@@ -95,6 +106,7 @@ class FolderImages(ImageSet):
     def __init__(self, root: Path) -> None:
         self.root, self.address = root, str(root)
         names = find_images(root)
+        _refuse_masks(root, names)
         folders = [class_folder(name) for name in names]
         classes = sorted(set(folders) - {""})
         self.class_names = tuple(sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes)

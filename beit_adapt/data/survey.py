@@ -12,7 +12,7 @@ from beit_adapt.console import percent
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet
 from beit_adapt.data.loader import read_all
 from beit_adapt.errors import UserError, some
-from beit_adapt.reports.page import Cell, Table
+from beit_adapt.reports.page import Cell, Row, Table
 
 Found = TypeVar("Found")
 
@@ -68,7 +68,7 @@ class Survey:
         common, total = self.sizes.most_common(SHOWN_SIZES), self.sizes.total()
         if others := len(self.sizes) - len(common):
             common.append((f"{others:,} others", total - sum(count for _, count in common)))
-        rows = [[size, f"{count:,}", share(count, total)] for size, count in common]
+        rows: list[Row] = [[size, f"{count:,}", share(count, total)] for size, count in common]
         return Table(
             f"Sizes, with shorter sides from {sides[0]} to {sides[-1]}", ["width x height", "images", "%"], rows
         )
@@ -94,7 +94,9 @@ def survey_pictures(survey: Survey, image: Callable[[int], Image.Image], readabl
 
 def _count_classes(survey: Survey, images: ImageSet) -> None:
     counts = Counter(map(images.label_or_none, range(len(images))))
-    rows = [[name, f"{counts[n]:,}", share(counts[n], len(images))] for n, name in enumerate(images.class_names)]
+    rows: list[Row] = [
+        [name, f"{counts[n]:,}", share(counts[n], len(images))] for n, name in enumerate(images.class_names)
+    ]
     survey.tables.append(Table(f"{len(rows):,} classes", ["class", "images", "%"], rows))
     if counts[NO_LABEL]:
         survey.problems.append(f"{counts[NO_LABEL]:,} images have no class, so the set cannot be fine-tuned on.")

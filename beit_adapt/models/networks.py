@@ -170,8 +170,8 @@ class HRDASegmenter(Segmenter):
     def coarse_logits(self, images: Tensor, context_levels: list[Tensor]) -> Tensor:
         size = self._aligned_size(images)
         images, whole, boxes = resize(as_float(images), size), Box(0, 0, *size), cover(size, self.detail_size)
-        details = self.decode(self.encode(torch.cat([box.cut(images) for box in boxes])).levels).split(len(images))
-        parts = zip((box.at_stride(self.stride) for box in boxes), details, strict=True)
+        details = self.decode(self.encode(torch.cat([box.cut(images) for box in boxes])).levels)
+        parts = zip((box.at_stride(self.stride) for box in boxes), details.unflatten(0, (len(boxes), -1)), strict=True)
         return self.fuse(context_levels, overlap_mean(parts, whole.at_stride(self.stride)[2:]), whole)
 
 

@@ -24,10 +24,13 @@ class Cell(NamedTuple):
         return self.text
 
 
+Row = Sequence[str | Cell]
+
+
 class Table(NamedTuple):
     caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Sequence[Row]
     matrix: bool = False
     """Many narrow columns, under upright headings."""
 

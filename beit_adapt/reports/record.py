@@ -29,7 +29,7 @@ def _read(name: str, folder: Path) -> Record:
     if not (config.is_file() or results.is_file()):
         raise UserError(f"{folder} is not a run, nor the --out of `evaluate` or `visda`.")
     log = read_log(folder / METRICS_FILE)
-    latest = next((line for line in reversed(log) if "loss" not in line), {})
+    latest: dict[str, Any] = next((line for line in reversed(log) if "loss" not in line), {})
     settings = stored_settings(config) if config.exists() else {}
     return Record(name, folder, settings, log, read_json(results) if results.exists() else latest)
 

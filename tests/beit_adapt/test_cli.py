@@ -11,7 +11,7 @@ REQUIRED = {
     "tokenizer": "--data .",
     "pretrain": "--data .",
     "finetune": "--data . --backbone beit_b",
-    "uda": "--source . --target .",
+    "uda": "--source . --target . --backbone beit_b",
 }
 RECIPES = [(name, recipe) for name in REQUIRED for recipe in shipped_recipes(COMMANDS[name].recipes)]
 
@@ -33,6 +33,23 @@ def test_recipes_hold_the_papers_numbers():
     )
     pretrain = settings_for("pretrain --config beit_b --data . --out unused --train.batch_size 512").train
     assert (pretrain.total_steps(1024), pretrain.peak_lr, pretrain.clip) == (1600, 1.5e-3 / 4, 3)
+
+
+def test_the_stronger_recipes_hold_the_published_settings():
+    gta, acdc, dino = (
+        settings_for("uda --config", name, REQUIRED["uda"], "--out unused")
+        for name in ("gta_cdac_hrda_mic_mit_b5", "acdc_hrda_mic_mit_b5", "gta_mic_dinov2_l")
+    )
+    assert (gta.method, gta.hrda, gta.mic.enabled, gta.crop_size) == ("cdac", True, True, (1024, 1024))
+    assert (gta.teacher.margins, gta.teacher.image_margins, gta.train.eval_every) == ((0, 0), (30, 240, 30), 4000)
+    assert (acdc.method, acdc.mic.with_source, acdc.mic.colour, acdc.teacher.margins) == (
+        "daformer",
+        True,
+        False,
+        (0, 0),
+    )
+    assert (dino.train.lr, dino.train.batch_size, dino.mic.masking, dino.head.decoder) == (5e-6, 8, "tokens", "light")
+    assert "--backbone: needs a value" in refusal("uda --config bridge --source . --target . --out unused")
 
 
 @pytest.mark.parametrize("command", COMMANDS)
