@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint browser
+.PHONY: install demo test lint browser gpu
 
 install: .venv/installed
 
@@ -26,3 +26,7 @@ browser:
 
 test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+gpu: install
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks.speed --out runs/benchmarks

@@ -90,6 +90,15 @@ def save(pixels, path, **options):
     return path
 
 
+def write_cityscapes(root):
+    for seed, split in enumerate(["train", "val", "val", "test"]):
+        ids = np.random.default_rng(seed).integers(0, 4 if split == "test" else 30, (6, 12), dtype=np.uint8)
+        stem = f"{split}/town/town_00000{seed}_000019"
+        save(noise(6, 12, seed).repeat(8, 0).repeat(8, 1), root / f"leftImg8bit/{stem}_leftImg8bit.png")
+        save(ids.repeat(8, 0).repeat(8, 1), root / f"gtFine/{stem}_gtFine_labelIds.png")
+    return root
+
+
 def png(shade):
     encoded = io.BytesIO()
     Image.new("L", (8, 8), shade).save(encoded, "PNG")

@@ -11,20 +11,14 @@ from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as offic
 from PIL import Image
 
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from tests.support import cli, noise, refusal, results, save
+from tests.support import cli, refusal, results, save, write_cityscapes
 from uda_seg.evaluation import NOT_IN_SYNTHIA, score
 from uda_seg.layouts import CITYSCAPES_IDS
 
 
 @pytest.fixture(scope="module")
 def cityscapes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("cityscapes")
-    for seed, split in enumerate(["train", "val", "val", "test"]):
-        ids = np.random.default_rng(seed).integers(0, 4 if split == "test" else 30, (6, 12), dtype=np.uint8)
-        stem = f"{split}/town/town_00000{seed}_000019"
-        save(noise(6, 12, seed).repeat(8, 0).repeat(8, 1), root / f"leftImg8bit/{stem}_leftImg8bit.png")
-        save(ids.repeat(8, 0).repeat(8, 1), root / f"gtFine/{stem}_gtFine_labelIds.png")
-    return root
+    return write_cityscapes(tmp_path_factory.mktemp("cityscapes"))
 
 
 @pytest.fixture(scope="module")
