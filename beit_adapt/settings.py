@@ -27,7 +27,15 @@ class ShardSettings:
 
 
 @dataclass(kw_only=True)
-class InferenceSettings:
+class DeviceSettings:
+    precision: Precision = "auto"
+    """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
+    workers: Whole | None = None
+    """Loader processes. Default: the spare cores, up to 8."""
+
+
+@dataclass(kw_only=True)
+class InferenceSettings(DeviceSettings):
     model: ModelName
     out: ResultsFolder
     """Folder for the results."""
@@ -35,10 +43,6 @@ class InferenceSettings:
     """Shorter side at which a segmenter sees each image. Default: as in its training."""
     inference: Literal["whole", "sliding"] | None = None
     """Whole images, or half-overlapping windows of the crop's size. Default: as the model folder says."""
-    precision: Precision = "auto"
-    """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
-    workers: Whole | None = None
-    """Loader processes. Default: the spare cores, up to 8."""
 
 
 @dataclass(kw_only=True)

@@ -135,10 +135,8 @@ class Evaluation(Workload):
         @torch.no_grad()
         def loop() -> None:
             for path, label in zip(self.data.images, self.data.labels, strict=True):
-                image, truth = (
-                    Image.open(path).resize((1024, 512), Image.Resampling.BILINEAR),
-                    np.asarray(Image.open(label)),
-                )
+                image = Image.open(path).resize((1024, 512), Image.Resampling.BILINEAR)
+                truth = np.asarray(Image.open(label))
                 with self.autocast():
                     inputs = transforms.functional.to_tensor(image)[None].to(self.device)
                     logits = model.decode(model.encode(inputs, Recording()).levels).float()

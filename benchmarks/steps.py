@@ -141,10 +141,8 @@ class Finetuning(Training):
         del self.task.model
         options = {"img_size": self.settings.size, "num_classes": classes, "drop_path_rate": 0.1}
         model = timm.create_model("beit_base_patch16_224", **options).to(self.device).train()
-        optimizer, mixup = (
-            create_optimizer_v2(model, "adamw", 1e-4, 0.05, layer_decay=0.65),
-            Mixup(0.8, 1.0, num_classes=classes),
-        )
+        optimizer = create_optimizer_v2(model, "adamw", 1e-4, 0.05, layer_decay=0.65)
+        mixup = Mixup(0.8, 1.0, num_classes=classes)
 
         def step() -> None:
             images, targets = mixup(self.batch["image"] / 255, self.batch["label"])

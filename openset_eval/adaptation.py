@@ -98,9 +98,8 @@ def adapt(
     objection: str | None = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
     if len(before) >= MIN_IMAGES_PER_CLASS * _variety(before):
         # Random groups of bounded size keep time and memory linear in the target.
-        for group in np.array_split(
-            np.random.default_rng(0).permutation(len(before)), math.ceil(len(before) / MAX_GROUP)
-        ):
+        shuffled = np.random.default_rng(0).permutation(len(before))
+        for group in np.array_split(shuffled, math.ceil(len(before) / MAX_GROUP)):
             members = features[group].to(weight)
             logits = F.linear(members, weight, bias)
             scores = torch.from_numpy(unknown_scores[group]).to(weight.device)

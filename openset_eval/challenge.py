@@ -10,11 +10,10 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import write_json
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
-from beit_adapt.reports.writing import write_report
+from beit_adapt.reports.writing import write_results
 from openset_eval.adaptation import adapt
 from openset_eval.folders import read_folder
 from openset_eval.lists import Targets, read_list
@@ -49,8 +48,7 @@ def _report(
             results["scores"] = {name: separation(unknown, values) for name, values in scores.items()}
         show_results(results)
     results["curves"] = {name: score_curves(unknown, values) for name, values in scores.items()}
-    write_json(out / "results.json", headline | results)
-    write_report(out)
+    write_results(out, headline | results)
 
 
 def _score_files(path: Path, settings: VisdaSettings) -> None:

@@ -33,10 +33,8 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     if (root / "mappings").is_dir() and (root / "images").is_dir():
         if len(class_names) != 1000:
             raise UserError(f"{root} is ObjectNet, which needs a model of ImageNet's 1,000 classes.")
-        paths, classes = (
-            [f"images/{name}" for name in find_images(root / "images")],
-            _objectnet_classes(root / "mappings"),
-        )
+        paths = [f"images/{name}" for name in find_images(root / "images")]
+        classes = _objectnet_classes(root / "mappings")
     else:
         paths, classes = find_images(root), {name: [index] for name, index in class_indices(class_names).items()}
     unknown = len(class_names)

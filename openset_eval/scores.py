@@ -69,9 +69,8 @@ class FeatureScores:
         self.principal_width = min(512 if width >= 768 else width // 2, int(total) // 4)
         self.residual_space = torch.linalg.eigh(moments).eigenvectors[:, : width - self.principal_width]
         bank = source.bank.double()
-        self.residual_scale = self._logits(bank).amax(1).mean().abs() / self._residual(bank).mean().clamp(
-            min=MIN_VARIANCE
-        )
+        usual_residual = self._residual(bank).mean().clamp(min=MIN_VARIANCE)
+        self.residual_scale = self._logits(bank).amax(1).mean().abs() / usual_residual
 
     def _logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Precision, ResultsFolder, Share, Whole
+from beit_adapt.checks import Count, DataAddress, Existing, ModelName, ResultsFolder, Share
 from beit_adapt.errors import UserError
+from beit_adapt.settings import DeviceSettings
 
 LogitScore = Literal["unknown_class", "max_softmax", "max_logit", "energy", "entropy"]
 FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
@@ -23,7 +24,7 @@ class AdaptSettings:
 
 
 @dataclass(kw_only=True)
-class VisdaSettings:
+class VisdaSettings(DeviceSettings):
     list: Existing
     """A list of `path label` lines (the labels are optional), or a data set's folder."""
     out: ResultsFolder
@@ -47,10 +48,6 @@ class VisdaSettings:
     adaptation: AdaptSettings = field(default_factory=AdaptSettings)
     batch_size: Count = 32
     """Images in a forward pass."""
-    precision: Precision = "auto"
-    """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
-    workers: Whole | None = None
-    """Loader processes. Default: the spare cores, up to 8."""
 
     def check(self) -> None:
         if (self.model is None) == (self.submission is None):

@@ -77,10 +77,8 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
 
     images, file = open_images(source), settings.out / FILE_NAME
     labels, source_key = images.label_map(model.class_names), digest([settings.precision, *images.stamps()])
-    if ranks.from_first(file.exists) and ((stored := _read(file))["model"], stored["source"]) == (
-        model_key,
-        source_key,
-    ):
+    stored = _read(file) if ranks.from_first(file.exists) else {}
+    if stored and stored["model"] == model_key and stored["source"] == source_key:
         say(f"Reusing {file}.")
         return _restore(stored, model.device)
 

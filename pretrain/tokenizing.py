@@ -79,10 +79,8 @@ def run(settings: TokenCacheSettings) -> None:
     images, tokenizer = open_images(settings.data), open_tokenizer(settings.tokenizer)
     if tokenizer.config.vocab_size > MAX_VOCABULARY:
         raise UserError(f"--tokenizer: a cache holds vocabularies of up to {MAX_VOCABULARY:,} tokens.")
-    side, length = (
-        vit_at_size(open_weights(settings.backbone).config, settings.size, "--size").grid[0],
-        token_cache.IMAGES_PER_PART,
-    )
+    side = vit_at_size(open_weights(settings.backbone).config, settings.size, "--size").grid[0]
+    length = token_cache.IMAGES_PER_PART
     size = len(images) * settings.views * token_cache.record_type(side).itemsize
     say(f"{settings.views} views of {len(images):,} images take {size / 1e9:.3g} GB.")
     if settings.dry_run:
@@ -93,10 +91,8 @@ def run(settings: TokenCacheSettings) -> None:
 
     parts = [range(len(images))[first : first + length] for first in range(0, len(images), length)]
     missing = ranks.from_first(lambda: [p for p in parts if not token_cache.part_path(settings.out, p.start).exists()])
-    mine, writer = (
-        [missing[turn] for turn in ranks.share_of(len(missing))],
-        CacheWriter(settings, images, tokenizer, side),
-    )
+    mine = [missing[turn] for turn in ranks.share_of(len(missing))]
+    writer = CacheWriter(settings, images, tokenizer, side)
     with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
         for indices in mine:
             writer.write_part(indices, device, progress)

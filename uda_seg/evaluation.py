@@ -12,11 +12,10 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.images import read_image
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import write_json
 from beit_adapt.hardware import inferring, pick_device, pick_workers
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
-from beit_adapt.reports.writing import write_report
+from beit_adapt.reports.writing import write_results
 from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.training.task import Results
 from uda_seg.class_file import read_class_file
@@ -108,5 +107,4 @@ def run(settings: EvaluateSettings) -> None:
     with inferring(model, settings.precision):
         results = evaluate(model, data, coding, settings.workers)
     show_results(results)
-    ranks.from_first(lambda: write_json(settings.out / "results.json", results))
-    ranks.from_first(lambda: write_report(settings.out))
+    ranks.from_first(lambda: write_results(settings.out, results))

@@ -103,10 +103,8 @@ class AdaptationStep:
             terms["attention"] = attention_loss(on_mixed, pseudo.projections, from_source)  # Eq. 7
             loss = loss + (settings.cdac.attention_weight or weight_for_keys(on_mixed)) * terms["attention"]  # Eq. 8
         if self.frozen is not None:
-            ours, anchor = (
-                features.levels[-1][: len(source)],
-                self.frozen(student.fit(images[: len(source)])).levels[-1],
-            )
+            ours = features.levels[-1][: len(source)]
+            anchor = self.frozen(student.fit(images[: len(source)])).levels[-1]
             terms["feature_distance"] = feature_distance(ours, anchor, labels, self.anchored_classes)
             loss = loss + settings.feature_distance.weight * terms["feature_distance"]
         yield Pass(loss, terms)

@@ -39,7 +39,7 @@ def line_chart(caption: str, lines: Mapping[str, Points], **options: Any) -> Pic
         if points:
             x, y = np.array([part.mean(0) for part in np.array_split(np.array(points), min(MAX_POINTS, len(points)))]).T
             axes.plot(x, y, color=colour_of(index), linewidth=1.3, marker="." if len(x) < 20 else "")
-    return _picture(caption, axes, list(lines))
+    return _picture(caption, axes, [name if points else "" for name, points in lines.items()])
 
 
 @rc_context(STYLE)

@@ -51,6 +51,7 @@ def curves(records: Records) -> Section:
     charts = [
         line_chart(name, {run: found.get(name, []) for run, found in series.items()}, xlabel="step")
         for name in sorted(_union(series.values()), key=lambda name: name != "loss")
+        if any(len(found.get(name, [])) > 1 for found in series.values())
     ]
     for record in records:
         for key, caption in BY_CLASS.items():
@@ -103,7 +104,10 @@ def _open_set_tables(record: Record) -> list[Table]:
 def open_set(records: Records) -> Section:
     scored = [record for record in records if "curves" in record.results]
     plots = {record.titled(name): found for record in scored for name, found in record.results["curves"].items()}
-    charts = [histogram(name, plot["edges"], plot["counts"], ylabel="% of the group") for name, plot in plots.items()]
+    charts = [
+        histogram(name, plot["edges"], plot["counts"], xlabel="unknown score", ylabel="% of the group")
+        for name, plot in plots.items()
+    ]
     if rocs := {name: plot["roc"] for name, plot in plots.items() if "roc" in plot}:
         charts.insert(0, line_chart("ROC", rocs, xlabel="% of known images flagged", ylabel="% of unknown ones"))
     return Section("Open set", [table for record in scored for table in _open_set_tables(record)], charts)

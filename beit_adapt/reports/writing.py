@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from beit_adapt.console import say
+from beit_adapt.files import write_json
 from beit_adapt.reports.page import REPORT_FILE, write_page
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.sections import SECTIONS
 from beit_adapt.settings import CompareSettings
+from beit_adapt.training.run_folder import RESULTS_FILE
 
 
 def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", live: bool = False) -> None:
@@ -19,6 +22,13 @@ def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", li
 
 def write_report(folder: Path, status: str = "", live: bool = False) -> None:
     _write(folder / REPORT_FILE, folder.name, [folder], status, live)
+
+
+def write_results(folder: Path, results: dict[str, Any]) -> None:
+    """For commands that only evaluate."""
+    write_json(folder / RESULTS_FILE, results)
+    write_report(folder)
+    say(f"The report is {folder / REPORT_FILE}.")
 
 
 def compare(settings: CompareSettings) -> None:

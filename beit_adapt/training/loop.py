@@ -88,8 +88,8 @@ class Trainer:
         stopping, overdue = ranks.on_any([bool(stop), overdue])
         evaluating = train.eval_every is not None and self.step % train.eval_every == 0 and not last
         saving = stopping or overdue or evaluating or last or self.step % train.save_every == 0
-        logging = saving or self.step % train.log_every == 0
-        if logging:
+        logs = saving or self.step % train.log_every == 0
+        if logs:
             progress.note = self.log(phase)
         saved = saving and self.save(engine)
         if stopping:
@@ -99,7 +99,7 @@ class Trainer:
         if evaluating:
             with stop.nothing_to_save():
                 self.evaluate()
-        if evaluating or (logging and not last and time.monotonic() > self.next_report):
+        if evaluating or (logs and not last and time.monotonic() > self.next_report):
             self.report("Training")
 
     def log(self, phase: Phase) -> str:

@@ -50,7 +50,7 @@ def test_in_a_browser_the_report_stands_alone_and_names_stay_text(trainers, worl
 def test_the_report_is_current_during_training_and_leaves_the_weights_alone(
     name, picture, trainers, tmp_path, monkeypatch
 ):
-    arguments = [*trainers[name], "--train.steps", "3", "--train.log_every", "2"]
+    arguments = [*trainers[name], "--train.steps", "3", "--train.log_every", "1"]
     cli(arguments, "--out", tmp_path / "plain")
     pages, take_step = [], loop.Trainer.take_step
     monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
