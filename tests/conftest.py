@@ -69,6 +69,8 @@ def trainers(world, tokenizer):
             "48",
             "--high_resolution.share",
             "0.34",
+            "--augment.rand_augment",
+            "5",
         ],
         "uda": [
             "--source",

@@ -70,15 +70,17 @@ def _classifier(channels: int, classes: int) -> nn.Conv2d:
     return classifier
 
 
-def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    return nn.ConvTranspose2d(inputs, outputs, 2, stride=2)
+def _doubling(inputs: int, outputs: int, bias: bool = True) -> nn.ConvTranspose2d:
+    return nn.ConvTranspose2d(inputs, outputs, 2, stride=2, bias=bias)
 
 
 class Pyramid(nn.ModuleList):
     """Takes a ViT's four levels, all at stride 16, to strides 4, 8, 16 and 32."""
 
     def __init__(self, width: int) -> None:
-        quadrupling = nn.Sequential(_doubling(width, width), nn.BatchNorm2d(width), nn.GELU(), _doubling(width, width))
+        # The norm would cancel a bias, and Adam would then turn the rounding in its zero gradient into steps.
+        first = _doubling(width, width, bias=False)
+        quadrupling = nn.Sequential(first, nn.BatchNorm2d(width), nn.GELU(), _doubling(width, width))
         super().__init__([quadrupling, _doubling(width, width), nn.Identity(), nn.MaxPool2d(2, ceil_mode=True)])
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:

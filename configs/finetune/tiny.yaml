@@ -5,7 +5,7 @@ size: 64
 drop_path: 0.05
 augment:
   min_crop_scale: 0.5
-  rand_augment: 5
+  rand_augment: 0
   mixup: 0.2
   cutmix: 0.0
   erasing: 0.0
@@ -13,7 +13,7 @@ high_resolution:
   size: 96
   lr: 3.0e-4
 train:
-  steps: 80
+  steps: 400  # in 80, so small a model learns nothing from photos
   batch_size: 16
   micro_batch_size: 8
   lr: 2.0e-3

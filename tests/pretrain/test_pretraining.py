@@ -124,10 +124,10 @@ def test_full_size_beit_overfits_one_batch(real_data, tmp_path, monkeypatch, cap
     flags += " --train.lr 0.1 --train.min_lr 0.1 --train.layer_decay 0.002 --train.head_lr_scale 0.002 --train.steps 50"
     paths = "--data", tmp_path / "shards", "--tokenizer", tmp_path / "encoder.pkl", "--out", tmp_path / "run"
     cli("pretrain --config beit_b_visda --train.log_every 1", flags, *paths)
-    first, *_, last = metrics(tmp_path / "run")
+    first, second, *_, last = metrics(tmp_path / "run")
     assert "91,965,776 parameters" in capsys.readouterr().out
     assert first["loss"] == pytest.approx(9.01, abs=0.4) and last["loss"] < 0.3
-    assert results(tmp_path / "run")["acc"] > max(90, results(tmp_path / "run")["commonest_token_acc"])
+    assert second["train_acc"] < 90 < last["train_acc"]  # one step finds the batch's commonest token, and no more
 
 
 def test_half_precision_finds_the_token_that_an_fp32_last_layer_would(openai_files):
