@@ -61,7 +61,7 @@ def main() -> None:
     trainers = {
         "tokenizer": ["--data", world / "unlabelled"],
         "pretrain": ["--data", world / "unlabelled", "--tokenizer", out / "tokenizer/unbroken"],
-        "finetune": ["--data", world / "objects/day", "--high_resolution.share", "0.7"],
+        "finetune": ["--data", world / "objects/day", "--high_resolution.share", "0.7", "--augment.rand_augment", "5"],
         "uda": ["--source", world / "scenes/day", "--target", world / "scenes/dusk"],
     }
     outcomes = {
