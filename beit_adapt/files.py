@@ -38,6 +38,11 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
+def require_version(stored: object, known: int, source: object) -> None:
+    if stored != known:
+        raise UserError(f"{source} has format version {stored}. Upgrade beit-adapt to open it.")
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

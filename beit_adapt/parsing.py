@@ -21,11 +21,11 @@ def shipped_recipes(stage: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.yaml"))}
 
 
-def _leaf_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
+def _dotted_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             yield prefix + key.value, key.start_mark.line + 1
-            yield from _leaf_keys(value, f"{prefix}{key.value}.")
+            yield from _dotted_keys(value, f"{prefix}{key.value}.")
 
 
 def _keys_in(path: Path) -> Collection[str]:
@@ -36,7 +36,7 @@ def _keys_in(path: Path) -> Collection[str]:
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"{path} is not YAML in UTF-8: {error}") from None
     seen: dict[str, int] = {}
-    for key, line in _leaf_keys(document):
+    for key, line in _dotted_keys(document):
         if key == "config":
             raise UserError(f"{path}, line {line}: a file cannot hold 'config'. Repeat --config on the command line.")
         if key in seen:

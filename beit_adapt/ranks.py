@@ -61,9 +61,9 @@ def _leave_host_group() -> None:
     _host_group.cache_clear()
 
 
-def share_of(length: int) -> range:
+def share_of(items: Sequence[Value]) -> Sequence[Value]:
     """This rank's items. Each item goes to exactly one rank, without padding."""
-    return range(rank(), length, count())
+    return items[rank() :: count()]
 
 
 def total(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 
 import torch
+from more_itertools import sliced
 from PIL import Image
 from torch import Tensor
 
@@ -45,7 +46,7 @@ def apply_overrides(model: Segmenter, settings: InferenceSettings) -> None:
 def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window: Size) -> Tensor:
     """The mean of the logits of all windows that cover each pixel. `image` is (3, height, width)."""
     boxes, together = cover(size_of(image), window), max(1, PIXELS_PER_PASS // math.prod(window))
-    groups = (boxes[first : first + together] for first in range(0, len(boxes), together))
+    groups = sliced(boxes, together)
     logits = chain.from_iterable(logits_of(torch.stack([box.cut(image) for box in group])) for group in groups)
     return overlap_mean(zip(boxes, logits, strict=True), size_of(image))
 

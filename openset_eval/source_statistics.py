@@ -13,7 +13,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.addresses import open_images
 from beit_adapt.errors import UserError
-from beit_adapt.files import digest, published
+from beit_adapt.files import digest, published, require_version
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.networks import Classifier
 from openset_eval.features import feature_batches
@@ -56,8 +56,7 @@ class SourceStatistics(NamedTuple):
 def _read(file: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(file) as stored:
-            if stored["format_version"] != FORMAT_VERSION:
-                raise UserError(f"{file} has format version {stored['format_version']}. Upgrade beit-adapt to read it.")
+            require_version(stored["format_version"], FORMAT_VERSION, file)
             return {name: stored[name] for name in ("model", "source", *SourceStatistics._fields)}
     except (BadZipFile, ValueError, KeyError, EOFError):
         raise UserError(f"{file} is damaged, or is not a {FILE_NAME}.") from None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.errors import DamagedImage, UserError
-from beit_adapt.files import read_json
+from beit_adapt.files import read_json, require_version
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.windows import Box
 from pretrain.settings import PretrainSettings
@@ -56,8 +56,7 @@ def read_manifest(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
     if not (folder / MANIFEST_FILE).is_file():
         raise UserError(f"{folder} is not a token cache: it has no {MANIFEST_FILE}. Make one with `beit-adapt tokens`.")
     manifest = read_json(folder / MANIFEST_FILE)
-    if manifest["format_version"] != FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {manifest['format_version']}. Upgrade beit-adapt to read it.")
+    require_version(manifest["format_version"], FORMAT_VERSION, folder)
     if differing := [f"--{name}" for name, value in wanted.items() if manifest[name] != value]:
         raise UserError(f"The token cache {folder} was made for another {', '.join(differing)}. Make a new one.")
     return manifest

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -53,7 +54,7 @@ class CacheWriter:
         train = self.settings.train
         records = np.zeros((len(indices), self.settings.views), token_cache.record_type(self.side))
         together = max(1, train.micro_batch_size // self.settings.views)
-        groups = [indices[start : start + together] for start in range(0, len(indices), together)]
+        groups = list(sliced(indices, together))
         batches = load_each(self._batch, groups, pick_workers(train.workers, device), pin=device.type == "cuda")
         for group, batch in zip(groups, batches, strict=True):
             if batch:
@@ -89,9 +90,9 @@ def run(settings: TokenCacheSettings) -> None:
     wanted |= {"views": settings.views, "train.seed": settings.train.seed, "images_per_part": length}
     ranks.from_first(lambda: _claim(settings, wanted))
 
-    parts = [range(len(images))[first : first + length] for first in range(0, len(images), length)]
+    parts = sliced(range(len(images)), length)
     missing = ranks.from_first(lambda: [p for p in parts if not token_cache.part_path(settings.out, p.start).exists()])
-    mine = [missing[turn] for turn in ranks.share_of(len(missing))]
+    mine = ranks.share_of(missing)
     writer = CacheWriter(settings, images, tokenizer, side)
     with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
         for indices in mine:

@@ -27,11 +27,12 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
 
 
 def run(settings: SummarySettings) -> None:
-    results = [_read_results(run) for run in settings.runs]
+    runs = list(dict.fromkeys(settings.runs))  # one that is named twice would shrink the spread
+    results = [_read_results(run) for run in runs]
     protocols = [(result["split"], result["class_set"], list(result["iou"])) for result in results]
-    for run, protocol in zip(settings.runs, protocols, strict=True):
+    for run, protocol in zip(runs, protocols, strict=True):
         if protocol != protocols[0]:
-            raise UserError(f"{run} and {settings.runs[0]} were scored on different images or classes.")
+            raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
     split, class_set, names = protocols[0]
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
     overall = _spread([result["miou"] for result in results])

@@ -71,6 +71,7 @@ class AdaptationTask(Task):
         weights = domains.class_weights
         self.step = AdaptationStep(self.model, settings, None if weights is None else torch.tensor(weights).float())
         self.first_adapting_step = round(settings.teacher.start * self.steps)
+        self.turning_points = (self.first_adapting_step,) if self.step.teacher else ()
         if settings.train.micro_batch_size * math.prod(settings.crop_size) >= LARGE_STEP_PIXELS:
             self.usual_recompute = "mlp"
         self.watch = CollapseWatch(names)

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -76,7 +77,7 @@ def load_each(
 
 def read_all(read: Callable[[int], Item], length: int, title: str) -> Iterator[Item]:
     """For one pass over a set's files before any network runs, so it takes all the cores."""
-    groups = [range(length)[first : first + FILES_PER_TASK] for first in range(0, length, FILES_PER_TASK)]
+    groups = list(sliced(range(length), FILES_PER_TASK))
     workers = min(MAX_READERS, usable_cores()) if len(groups) > 4 else 0
     return track(chain.from_iterable(load_each(lambda group: list(map(read, group)), groups, workers)), title, length)
 
@@ -94,8 +95,8 @@ def evaluation_batches(
     title: str,
 ) -> Generator[Batch, None, None]:
     """This rank's share of the batches. The batches are the same for any number of ranks, and none is padded."""
-    starts = range(0, length, batch_size)
-    mine = [range(starts[turn], min(starts[turn] + batch_size, length)) for turn in ranks.share_of(len(starts))]
+    groups = list(sliced(range(length), batch_size))
+    mine = ranks.share_of(groups)
     batches = load_each(
         lambda indices: default_collate([sample(index) for index in indices]), mine, workers, pin=device.type == "cuda"
     )

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from more_itertools import sliced
 from webdataset import TarWriter
 
 from beit_adapt.console import Progress, say
@@ -35,11 +36,11 @@ def run(settings: ShardSettings) -> None:
     lengths: dict[str, int] = {}
     with published(settings.out) as draft, Progress("Sharding", len(order)) as progress:
         draft.mkdir()
-        for start in range(0, len(order), settings.samples_per_shard):
+        for members in sliced(order, settings.samples_per_shard):
             name = f"shard-{len(lengths):06d}.tar"
             lengths[name] = 0
             with (draft / name).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-                for index in order[start : start + settings.samples_per_shard]:
+                for index in members:
                     try:
                         writer.write(_sample(images, index))
                         lengths[name] += 1

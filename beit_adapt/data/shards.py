@@ -2,6 +2,7 @@
 
 import os
 import re
+from abc import abstractmethod
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
@@ -17,15 +18,14 @@ from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
 from beit_adapt.data.images import read_image
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
-from beit_adapt.files import digest, file_stamp, read_json
+from beit_adapt.files import digest, file_stamp, read_json, require_version
 
 FORMAT_VERSION = 1
 INFO_FILE = "_info.json"
 
 
 def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]:
-    if info.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise UserError(f"{address} has format version {info['format_version']}. Upgrade beit-adapt to read it.")
+    require_version(info.get("format_version", FORMAT_VERSION), FORMAT_VERSION, address)
     splits = info["splits"]
     if len(splits) == 1:
         return next(iter(splits.values()))
@@ -47,9 +47,9 @@ class Shards(ImageSet):
         if not self.starts[-1]:
             raise UserError(f"The shards in {address} hold no images.")
 
+    @abstractmethod
     def open_shard(self, shard: int) -> BinaryIO:
         """The shard's file, with its entry in `indexes` filled."""
-        raise NotImplementedError
 
     def keep_index(self, shard: int, rows: np.ndarray) -> None:
         if len(rows) != self.shard_lengths[shard]:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import published, read_json, write_json
+from beit_adapt.files import published, read_json, require_version, write_json
 from beit_adapt.models.architectures import ModelConfig
 from beit_adapt.models.checkpoints import read_tensors
 
@@ -62,8 +62,7 @@ def find_folder(path: Path) -> Path | None:
 
 def read_folder(folder: Path, config_type: type[Config]) -> tuple[Config, dict[str, Tensor]]:
     stored = read_json(folder / CONFIG_FILE)
-    if stored["format_version"] != FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {stored['format_version']}. Upgrade beit-adapt to open it.")
+    require_version(stored["format_version"], FORMAT_VERSION, folder)
     if (stored.get("kind") == "tokenizer") == (config_type is ModelConfig):
         wanted = "a model" if config_type is ModelConfig else "a tokenizer"
         raise UserError(f"{folder} holds a {stored.get('kind')}, but {wanted} is needed here.")

@@ -44,7 +44,7 @@ def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
     """The batch is always free. So are height and width, unless `size` is given or HRDA's windows depend on them."""
     fixed = size is not None or isinstance(model, HRDASegmenter)
     height, width = size or model.config.image_size
-    other = (height, width) if fixed else (height + SIZE_STEP, width + 3 * SIZE_STEP)
+    traced = (height, width) if fixed else (height + SIZE_STEP, width + 3 * SIZE_STEP)
     free = {0: Dim.DYNAMIC} if fixed else dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
     names = ["logits"] if model.config.head else [f"level{number}" for number in range(4)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -52,7 +52,7 @@ def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             model,
-            (torch.zeros(2, 3, *other),),
+            (torch.zeros(2, 3, *traced),),
             dynamic_shapes=(free,),
             input_names=["images"],
             output_names=names,
@@ -67,7 +67,6 @@ def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
     with published(folder) as draft:
         draft.mkdir()
         program.save(draft / MODEL_FILE)
-        _check(
-            draft / MODEL_FILE, model, [(1, 3, height, width), (3 if fixed else 2, 3, *other[:: 1 if fixed else -1])]
-        )
+        unseen = (3, 3, height, width) if fixed else (2, 3, *reversed(traced))
+        _check(draft / MODEL_FILE, model, [(1, 3, height, width), unseen])
     say(f"Wrote {folder / MODEL_FILE}, for " + (f"images {height} high and {width} wide." if fixed else "any size."))

@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from contextlib import closing
+from itertools import pairwise
 
 import psutil
 import torch
@@ -14,7 +15,7 @@ from beit_adapt.console import duration, say
 from beit_adapt.errors import UserError
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.loop import Trainer
-from beit_adapt.training.task import Task
+from beit_adapt.training.task import Phase, Task
 
 WARM_STEPS, TIMED_STEPS = 2, 3
 GB = 1e9
@@ -55,6 +56,22 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _time_steps(trainer: Trainer, engine: Engine, phase: Phase, start: int, stop: int) -> float:
+    """The seconds that the steps from `start` up to `stop` would take, going by the first few."""
+    with closing(trainer.batches.between(start, start + WARM_STEPS + TIMED_STEPS)) as batches:
+        for steps in (WARM_STEPS, TIMED_STEPS):
+            started = time.monotonic()
+            for _ in range(steps):
+                trainer.step = start
+                trainer.take_step(engine, phase, batches)
+            loss = trainer.tally.averages()["loss"]  # waits for the device
+    if loss is None:
+        raise UserError("The loss is not finite in the first steps. Check the weights and --train.precision.")
+    per_step = (time.monotonic() - started) / TIMED_STEPS
+    say(f"Steps {start} to {stop}: {per_step:.3g} s a step, loss {loss:.4g}.")
+    return per_step * (stop - start)
+
+
 def rehearse(trainer: Trainer) -> None:
     task, device = trainer.task, trainer.task.device
     ranks.from_first(lambda: _check_disk(trainer))
@@ -62,18 +79,9 @@ def rehearse(trainer: Trainer) -> None:
     for phase in task.phases():
         trainer.begin(phase)
         engine = Engine(task, phase, trainer.dtype)
-        with closing(trainer.batches.between(phase.start, phase.start + WARM_STEPS + TIMED_STEPS)) as batches:
-            for steps in (WARM_STEPS, TIMED_STEPS):
-                started = time.monotonic()
-                for _ in range(steps):
-                    trainer.step = phase.start
-                    trainer.take_step(engine, phase, batches)
-                loss = trainer.tally.averages()["loss"]  # waits for the device
-        if loss is None:
-            raise UserError("The loss is not finite in the first steps. Check the weights and --train.precision.")
-        per_step = (time.monotonic() - started) / TIMED_STEPS
-        seconds += per_step * (phase.stop - phase.start)
-        say(f"Steps {phase.start} to {phase.stop}: {per_step:.3g} s a step, loss {loss:.4g}.")
+        turns = [step for step in task.turning_points if phase.start < step < phase.stop]
+        for start, stop in pairwise([phase.start, *turns, phase.stop]):
+            seconds += _time_steps(trainer, engine, phase, start, stop)
     capacity = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     say(f"Memory: {peak_memory(device) / GB:.2f} GB at the peak, of {capacity / GB:.1f} GB.")
     say(f"Expected time: {duration(seconds)}, without evaluation. Nothing was written.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import published, read_json, write_json
+from beit_adapt.files import published, read_json, require_version, write_json
 from beit_adapt.models.checkpoints import read_tensors
 from beit_adapt.models.folder import write_tensors
 
@@ -59,14 +59,15 @@ class States:
         return True
 
     def _is_whole(self, step: int) -> bool:
+        path = self._path(step)
         try:
-            manifest = read_json(self._path(step) / MANIFEST_FILE)
+            manifest = read_json(path / MANIFEST_FILE)
             version = manifest["format_version"]
-            if version == FORMAT_VERSION:
-                return manifest["step"] == step and manifest["sha256"] == _checksum(self._path(step) / TENSORS_FILE)
         except (FileNotFoundError, UserError, KeyError, TypeError):
             return False
-        raise UserError(f"{self._path(step)} has format version {version}. Upgrade beit-adapt to resume it.")
+        require_version(version, FORMAT_VERSION, path)
+        tensors = path / TENSORS_FILE
+        return manifest.get("step") == step and tensors.exists() and manifest.get("sha256") == _checksum(tensors)
 
     def newest_whole(self) -> int | None:
         """Damaged states after it are set aside, not deleted."""

@@ -41,6 +41,8 @@ class Task(ABC):
     """Changes with the training data, so that a run cannot resume on other data."""
     usual_recompute = "none"
     """What `train.recompute: auto` stands for."""
+    turning_points: tuple[int, ...] = ()
+    """Steps inside a phase from which `passes` does other work. A dry run tries each stretch."""
 
     def __init__(self, train: TrainSettings, device: torch.device) -> None:
         self.train, self.device = train, device

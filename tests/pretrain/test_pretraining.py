@@ -16,7 +16,7 @@ from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
 from pretrain.tokenizer_files import open_tokenizer
 from pretrain.views import model_view, tokenizer_view
-from tests.support import Payload, cli, metrics, noise, refusal, results, served, settings_for
+from tests.support import Payload, cli, metrics, noise, refusal, served, settings_for
 
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 

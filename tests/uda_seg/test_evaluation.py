@@ -77,7 +77,7 @@ def test_summary_gives_mean_and_spread(segmenter, street_run, tmp_path):
     first = results(segmenter)
     other = shutil.copytree(segmenter, tmp_path / "other")
     (other / "results.json").write_text(json.dumps(first | {"miou": 50.0, "iou": first["iou"] | {"sky": None}}))
-    cli("summarize", segmenter, other, "--out", tmp_path)
+    cli("summarize", segmenter, other, other, "--out", tmp_path)
     summary, both = json.loads((tmp_path / "summary.json").read_text()), [first["miou"], 50]
     assert summary["miou"] == pytest.approx({"mean": statistics.mean(both), "std": statistics.stdev(both), "runs": 2})
     assert summary["iou"]["sky"] == {"mean": first["iou"]["sky"], "std": None, "runs": 1}

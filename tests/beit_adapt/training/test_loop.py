@@ -27,6 +27,7 @@ from tests.support import (
     run_until,
     settings_for,
 )
+from uda_seg.step import AdaptationStep
 from uda_seg.task import AdaptationTask
 
 
@@ -185,6 +186,16 @@ def test_dry_run_reports_and_writes_nothing(trainers, tmp_path, capsys):
     ):
         assert fact in said
     assert not (tmp_path / "run").exists()
+
+
+def test_dry_run_tries_the_steps_after_a_late_teacher_starts(trainers, tmp_path, monkeypatch, capsys):
+    adapted, passes = set(), AdaptationStep.passes
+    monkeypatch.setattr(
+        AdaptationStep, "passes", lambda step, batch, adapting: adapted.add(adapting) or passes(step, batch, adapting)
+    )
+    cli(trainers["uda"], "--dry_run true --teacher.start 0.5 --out", tmp_path / "run")
+    said = capsys.readouterr().out
+    assert adapted == {False, True} and "Steps 0 to 3" in said and "Steps 3 to 6" in said
 
 
 def test_a_newer_state_format_is_refused_and_kept(trainers, tmp_path, monkeypatch):
