@@ -1,7 +1,9 @@
 # Your own few hundred images with DINOv2-small, in minutes on a CPU. Ours: see docs/figures.md for what it scores.
 #   python uda_seg/train.py --config small --source DIR --target DIR --classes FILE --out RUN
 backbone: facebook/dinov2-small
-crop: 224
+method: daformer  # in a run this short, cross-domain attention costs half as much again and gains nothing
+hrda: true
+crop: 320
 source_size: 540
 drop_path: 0.0
 class_balance: 0.6  # a run this short never gets to the small classes without it
