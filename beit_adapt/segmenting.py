@@ -12,8 +12,8 @@ from torch import Tensor
 
 from beit_adapt.data.images import to_tensor
 from beit_adapt.models.architectures import Size
-from beit_adapt.models.decoders import resize
 from beit_adapt.models.networks import Segmenter
+from beit_adapt.models.resizing import resize
 from beit_adapt.models.windows import cover, overlap_mean, size_of
 from beit_adapt.settings import InferenceSettings
 

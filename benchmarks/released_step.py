@@ -13,8 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from beit_adapt.models.backbone import Block, Projection, SelfAttention
-from beit_adapt.models.decoders import DilatedDepthwise
+from beit_adapt.models.decoders import LevelStack, Pyramid
+from beit_adapt.models.dilated import DilatedDepthwise
 from beit_adapt.models.networks import Segmenter
+from beit_adapt.models.products import Doubling, Patchwise, Pointwise
+from beit_adapt.models.resizing import resize
 
 THRESHOLD, MOMENTUM, DISTANCE_WEIGHT = 0.968, 0.999, 0.005
 
@@ -58,12 +61,33 @@ def _attention_loss(student: Recording, source: Recording, target: Recording, ma
     return sum(losses) / len(losses) * keys.shape[-1] / 256
 
 
+class _PlainPyramid(nn.ModuleList):
+    def forward(self, levels: list[Tensor]) -> list[Tensor]:
+        maps = (level.contiguous(memory_format=torch.channels_last) for level in levels)
+        return [scale(level) for scale, level in zip(self, maps, strict=True)]
+
+
+class _PlainStack(nn.ModuleList):
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        embedded = (embed(level.movedim(1, 3)).movedim(3, 1) for embed, level in zip(self, levels, strict=True))
+        stacked = torch.cat([resize(level, levels[0].shape[-2:]) for level in embedded], dim=1)
+        return stacked.contiguous()  # in our layout, ordinary dilated convolutions would be slower still
+
+
+PLAIN_LAYERS = {
+    DilatedDepthwise: nn.Conv2d,
+    Patchwise: nn.Conv2d,
+    Pointwise: nn.Conv2d,
+    Doubling: nn.ConvTranspose2d,
+    Pyramid: _PlainPyramid,
+    LevelStack: _PlainStack,
+}
+
+
 def as_released(model: Segmenter) -> Segmenter:
-    """With ordinary dilated convolutions in the default memory layout. In ours, they would be slower still."""
+    """With torch's own layers, one after the other, in place of our short cuts."""
     for module in model.modules():
-        if isinstance(module, DilatedDepthwise):
-            module.__class__ = nn.Conv2d
-    model.head.embed.register_forward_hook(lambda module, inputs, stacked: stacked.contiguous())
+        module.__class__ = PLAIN_LAYERS.get(type(module), type(module))
     return model
 
 

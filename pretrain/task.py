@@ -67,7 +67,8 @@ class PretrainTask(UnlabelledTask):
 
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
         logits, tokens = self._predict(batch, *recoloured(batch))
-        yield Pass(F.cross_entropy(logits, tokens), {"train_acc": 100 * (logits.argmax(1) == tokens).float().mean()})
+        hits = logits.detach().max(1).indices == tokens  # on a CPU, argmax takes six times as long
+        yield Pass(F.cross_entropy(logits, tokens), {"train_acc": 100 * hits.float().mean()})
 
     def evaluate(self) -> Results:
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from beit_adapt.models.backbone import Projection, SelfAttention
-from beit_adapt.models.decoders import resize
+from beit_adapt.models.resizing import resize
 
 
 class RandomAttention(SelfAttention):

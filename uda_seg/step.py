@@ -9,8 +9,8 @@ from torch import Tensor
 
 from beit_adapt.data.colour import jitter
 from beit_adapt.data.loader import Batch
-from beit_adapt.models.decoders import resize
 from beit_adapt.models.networks import Segmenter, as_float
+from beit_adapt.models.resizing import resize
 from beit_adapt.models.windows import size_of
 from beit_adapt.training.task import Pass
 from uda_seg.attention_loss import attention_loss, weight_for_keys

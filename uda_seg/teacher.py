@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from beit_adapt.models.backbone import Projection
-from beit_adapt.models.decoders import resize
 from beit_adapt.models.networks import Segmenter
+from beit_adapt.models.resizing import resize
 from uda_seg.settings import PAPER_CROP, TeacherSettings
 
 

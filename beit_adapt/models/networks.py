@@ -16,8 +16,9 @@ from beit_adapt.models.architectures import (
     ViTConfig,
 )
 from beit_adapt.models.backbone import SELF_ATTENTION, Features, SelfAttention
-from beit_adapt.models.decoders import DAFormerHead, LightHead, Pyramid, fuse_scales, resize
+from beit_adapt.models.decoders import DAFormerHead, LightHead, Pyramid, fuse_scales
 from beit_adapt.models.mit import MiT
+from beit_adapt.models.resizing import resize
 from beit_adapt.models.vit import ViT, init_layer
 from beit_adapt.models.windows import Box, cover, overlap_mean, size_of
 

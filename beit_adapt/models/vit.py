@@ -1,10 +1,11 @@
 """One vision transformer for BEiT, plain ViT and DINOv2, under the parameter names of timm's BEiT."""
 
 import math
+from collections import OrderedDict
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Mlp, PatchEmbed
+from timm.layers import Mlp
 from torch import Tensor, nn
 
 from beit_adapt.models.architectures import Size, ViTConfig
@@ -21,6 +22,7 @@ from beit_adapt.models.backbone import (
     as_tokens,
 )
 from beit_adapt.models.positions import position_bias, resize_embedding, table_rows
+from beit_adapt.models.products import Patchwise
 
 
 def init_weight(weight: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ class ViT(Backbone):
         # Blocks 3, 5, 7 and 11 of 12, and 7, 11, 15 and 23 of 24.
         self.level_blocks = [max(0, depth * sixths // 6 - 1) for sixths in (2, 3, 4)]
 
-        self.patch_embed = PatchEmbed(None, config.patch_size, embed_dim=width, flatten=False)
+        self.patch_embed = nn.Sequential(OrderedDict(proj=Patchwise(3, width, config.patch_size)))
         self.cls_token = _vector(1, 1, width)
         self.mask_token = _vector(1, 1, width) if config.mask_token else None
         self.reg_token = _vector(1, config.registers, width) if config.registers else None

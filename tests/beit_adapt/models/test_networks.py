@@ -10,7 +10,7 @@ from scipy.interpolate import RectBivariateSpline
 from beit_adapt import load_model
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig, TokenHeadConfig
-from beit_adapt.models.decoders import DilatedDepthwise
+from beit_adapt.models.dilated import DilatedDepthwise
 from beit_adapt.models.folder import Weights, write_folder
 from beit_adapt.models.networks import build_network
 from beit_adapt.models.positions import resize_table, table_rows
