@@ -1,6 +1,7 @@
-"""Training crops. Only the window that is kept gets resized."""
+"""Training crops. Only the window that is kept gets resized, and only its mask values are looked up."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from beit_adapt.data.images import read_image, to_tensor
 from beit_adapt.models.architectures import Size
 from beit_adapt.segmenting import scaled_size
-from uda_seg.masks import IGNORE, Coding, read_mask
+from uda_seg.masks import IGNORE, Coding, class_numbers, read_values
 
 REDRAWS = 10
 MAX_CLASS_SHARE = 0.75
@@ -58,14 +59,15 @@ class Cropper:
             scaled, random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width), height, width
         )
 
-    def _varied_window(self, scaled: Size, mask: np.ndarray) -> tuple[Window, np.ndarray]:
-        """Redrawn while one class covers most of it. Also returns its pixels per class."""
+    def _varied_window(self, scaled: Size, mask_in: Callable[[Window], np.ndarray]) -> tuple[Window, Tensor, Tensor]:
+        """Redrawn while one class covers most of it. Also returns its mask and its pixels per class."""
         for _ in range(1 + REDRAWS):
             window = self._window(scaled)
-            counts = np.bincount(window.mask(mask).ravel(), minlength=IGNORE)[:IGNORE]
-            if counts.max() < MAX_CLASS_SHARE * counts.sum():
+            mask = torch.from_numpy(mask_in(window))
+            counts = mask.flatten().bincount(minlength=IGNORE)[:IGNORE]
+            if int(counts.max()) < MAX_CLASS_SHARE * int(counts.sum()):
                 break
-        return window, counts
+        return window, mask, counts
 
     def _flip_and_pad(self, *layers: tuple[Tensor, int]) -> list[Tensor]:
         flip = random.random() < 0.5
@@ -78,13 +80,13 @@ class Cropper:
         self, path: Path, label: Path, coding: Coding, wanted: int | None = None, pixels: float = 0
     ) -> list[Tensor]:
         """Image and class numbers. With a `wanted` class, the crop is redrawn until it holds over `pixels` of it."""
-        image, mask = read_image(path), read_mask(label, coding)
+        image, values = read_image(path), read_values(label, coding)
         scaled = self._scale(image)
         for _ in range(1 + REDRAWS):
-            window, counts = self._varied_window(scaled, mask)
+            window, mask, counts = self._varied_window(scaled, lambda at: class_numbers(at.mask(values), coding, label))
             if wanted is None or counts[wanted] > pixels:
                 break
-        return self._flip_and_pad((window.image(image), PADDING_GREY), (torch.from_numpy(window.mask(mask)), IGNORE))
+        return self._flip_and_pad((window.image(image), PADDING_GREY), (mask, IGNORE))
 
     def unlabelled(self, path: Path, margins: tuple[int, int, int] = (0, 0, 0)) -> list[Tensor]:
         """The image, which of its pixels are not padding, and which also lie within the image's margins."""

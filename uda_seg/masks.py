@@ -148,9 +148,8 @@ def translate(values: np.ndarray, meaning: Callable[[int], int]) -> np.ndarray:
     return np.array([meaning(value) for value in present.tolist()], dtype=np.int16).take(positions)
 
 
-def read_mask(path: Path, coding: Coding) -> np.ndarray:
-    """uint8 (height, width) class numbers, with IGNORE where there is no class."""
-    values = read_values(path, coding)
+def class_numbers(values: np.ndarray, coding: Coding, path: Path) -> np.ndarray:
+    """uint8, with IGNORE where there is no class."""
     mask = translate(values, coding.meaning)
     if mask.min() == UNEXPLAINED:
         found, strange = (list(map(describe_value, np.unique(part).tolist())) for part in (values, values[mask < 0]))
@@ -158,3 +157,8 @@ def read_mask(path: Path, coding: Coding) -> np.ndarray:
             f"{path} holds the values {some(found, 20)}, and no class is known for {some(strange)}. {EXPLAIN}"
         )
     return mask.astype(np.uint8)
+
+
+def read_mask(path: Path, coding: Coding) -> np.ndarray:
+    """(height, width) class numbers."""
+    return class_numbers(read_values(path, coding), coding, path)
