@@ -32,13 +32,17 @@ from beit_adapt.training.task import Phase, Results, Task
 REPORT_SECONDS, REPORT_SHARE = 30, 0.005
 
 
+class StepAbandoned(UserError):
+    """Raised on all ranks, with the weights as the last step left them."""
+
+
 class Trainer:
     def __init__(self, task: Task, folder: RunFolder, dtype: torch.dtype) -> None:
         self.task, self.train, self.folder, self.dtype = task, task.train, folder, dtype
         self.batches = MicroBatches(task)
         self.tally = Tally(task.device)
         self.compiles = pays_to_compile(task.device, task.steps) if self.train.compile is None else self.train.compile
-        self.step = 0
+        self.step = self.saved_step = 0
         self.last_save = time.monotonic()
         self.next_report = time.monotonic() + REPORT_SECONDS
 
@@ -54,10 +58,22 @@ class Trainer:
                     part.recompute_mlp = recompute == "mlp"
         self.task.model.train()
 
+    def accumulate(self, engine: Engine, batches: Iterator[Batch]) -> None:
+        """If any rank cannot get its data, all of them learn of it before they exchange gradients."""
+        cause = None
+        try:
+            for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
+                with compiling(self.compiles):
+                    self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
+        except UserError as error:
+            if self.train.zero_stage and ranks.count() > 1:  # the others are already exchanging theirs
+                raise
+            cause = str(error)
+        if ranks.on_any([cause is not None])[0]:
+            raise StepAbandoned(next(filter(None, ranks.gathered(cause))))
+
     def take_step(self, engine: Engine, phase: Phase, batches: Iterator[Batch]) -> None:
-        for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
-            with compiling(self.compiles):
-                self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
+        self.accumulate(engine, batches)
         skipped = engine.step(learning_rate(self.step, phase))
         self.tally.count_step(skipped)
         self.tally.add({"gradient_norm": engine.gradient_norm})
@@ -65,7 +81,7 @@ class Trainer:
         self.step += 1
 
     def run(self, saved: State | None, stop: StopRequest) -> None:
-        self.step = saved.step if saved else 0
+        self.step = self.saved_step = saved.step if saved else 0
         if not saved:
             self.report("Training", with_pictures=False)  # so that the page is there to be opened
         with Progress("Step", self.task.steps, self.step) as progress:
@@ -75,11 +91,22 @@ class Trainer:
                     continue
                 engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
                 saved = None
-                with closing(self.batches.between(self.step, phase.stop)) as batches:
+                batches = self.batches.between(self.step, phase.stop)
+                with closing(batches), self.saving_on_faults(engine, phase):
                     while self.step < phase.stop:
                         self.take_step(engine, phase, batches)
                         self.upkeep(engine, phase, progress, stop)
                         progress.advance()
+
+    @contextmanager
+    def saving_on_faults(self, engine: Engine, phase: Phase) -> Iterator[None]:
+        try:
+            yield
+        except StepAbandoned as fault:
+            if self.step > max(self.saved_step, phase.start):
+                self.save(engine)
+            self.report("Stopped by a fault in the data", with_pictures=False)
+            raise UserError(f"{fault}\nThe same command continues the run from step {self.saved_step}.") from None
 
     def upkeep(self, engine: Engine, phase: Phase, progress: Progress, stop: StopRequest) -> None:
         """Log, evaluate, save and stop, as each falls due. All ranks decide alike."""
@@ -87,7 +114,7 @@ class Trainer:
         overdue = time.monotonic() - self.last_save > 60 * train.save_minutes
         stopping, overdue = ranks.on_any([bool(stop), overdue])
         evaluating = train.eval_every is not None and self.step % train.eval_every == 0 and not last
-        saving = stopping or overdue or evaluating or last or self.step % train.save_every == 0
+        saving = stopping or overdue or evaluating or self.step == phase.stop or self.step % train.save_every == 0
         logs = saving or self.step % train.log_every == 0
         if logs:
             progress.note = self.log(phase)
@@ -122,7 +149,7 @@ class Trainer:
         parts |= {"optimizer": engine.state(), "loop": {"skipped": self.tally.skipped}}
         state = State(self.step, self.task.data_identity, parts)
         saved = ranks.from_first(lambda: self.folder.states.save(state, self.train.keep_states))
-        self.last_save = time.monotonic()
+        self.last_save, self.saved_step = time.monotonic(), self.step if saved else self.saved_step
         return saved
 
     def restore(self, phase: Phase, saved: State) -> Engine:

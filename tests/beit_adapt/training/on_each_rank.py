@@ -14,19 +14,25 @@ from safetensors.torch import save_file
 
 from beit_adapt import ranks
 from beit_adapt.cli import run_command
-from beit_adapt.errors import Stopped
+from beit_adapt.errors import Stopped, UserError
 from beit_adapt.training.loop import Trainer
 
 take_step = Trainer.take_step
 
 
-def run(arguments, stop_at=None, spoil_at=None, only_sky=False):
+def unreachable():
+    raise UserError("The shard could not be fetched.")
+
+
+def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
         if is_last_rank and trainer.step == spoil_at:
             batches = (batch | {"source": batch["source"] * float("nan")} for batch in batches)
+        if is_last_rank and trainer.step == fail_at:
+            batches = iter(unreachable, None)
         if is_last_rank and only_sky:
             batches = (batch | {"labels": batch["labels"] * 0} for batch in batches)
         take_step(trainer, engine, phase, batches)
@@ -39,7 +45,7 @@ def run(arguments, stop_at=None, spoil_at=None, only_sky=False):
         save_file(tensors, f"{trainer.folder.path}.rank{ranks.rank()}")
 
     Trainer.take_step = observed
-    with suppress(Stopped):
+    with suppress(Stopped if fail_at is None else UserError):
         run_command(arguments)
 
 

@@ -96,6 +96,7 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
         job(name, trainers["finetune"], "--data", shards, "--val", shards)
     write_tar(out / "corrupt.tar", labelled(range(12)) | {"3.png": b"not an image"})
     job("corrupt", trainers["finetune"], "--data", out / "corrupt.tar")
+    job("cut_off", trainers["pretrain"], fail_at=3)
     job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
     for stage in (0, 2):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
@@ -187,6 +188,10 @@ def test_odd_data_leaves_no_rank_behind(two_nodes):
         assert (results(two_nodes / run)["steps"], results(two_nodes / run)["skipped_steps"]) == (6, 0)
     for run in ("uneven", "single"):
         assert results(two_nodes / run)["top5"] == 100  # with two classes, 100 means that each image counted once
+
+
+def test_one_ranks_fault_in_the_data_saves_the_last_step(two_nodes):
+    assert States(two_nodes / "cut_off/state").steps() == [3]
 
 
 def test_an_error_beside_busy_loaders_does_not_hang():

@@ -53,6 +53,25 @@ def test_a_stopped_run_ends_as_an_unbroken_one(trainer, trainers, tmp_path, monk
     assert sorted(os.listdir(tmp_path / "broken/state")) == ["step-000000005", "step-000000006"]
 
 
+@pytest.mark.parametrize("step", [0, 3, 4, 5])
+def test_a_fault_in_the_data_loses_no_step(step, trainers, tmp_path, monkeypatch):
+    """It comes with a step's second micro-batch. Step 4 is the first at the higher resolution."""
+    sample = FinetuneTask.sample
+
+    def cut_off(task, position):
+        if position == 4 * step + 3:
+            raise UserError("The shard could not be fetched.")
+        return sample(task, position)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FinetuneTask, "sample", cut_off)
+        message = refusal(trainers["finetune"], "--out", tmp_path / "broken")
+    assert message == f"The shard could not be fetched.\nThe same command continues the run from step {step}."
+    for run in ("broken", "unbroken"):
+        cli(trainers["finetune"], "--out", tmp_path / run)
+    assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
+
+
 def test_other_settings_other_data_and_other_files_are_refused(trainers, world, tmp_path, monkeypatch):
     shutil.copytree(world / "objects/day", tmp_path / "data")
     command = [*trainers["finetune"], "--data", tmp_path / "data", "--out", tmp_path / "run"]
