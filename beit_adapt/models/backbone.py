@@ -32,7 +32,8 @@ class Projection(NamedTuple):
 
     def logits(self) -> Tensor:
         """The explicit map before its softmax, for the few uses that fused attention cannot serve."""
-        logits = (self.q * self.q.shape[-1] ** -0.5) @ self.k.mT
+        keys = self.k.contiguous()  # or the product makes a transposed copy, which takes four times as long
+        logits = (self.q * self.q.shape[-1] ** -0.5) @ keys.mT
         return logits if self.bias is None else logits + self.bias
 
     def images(self, rows: slice) -> "Projection":

@@ -20,7 +20,7 @@ def resize(feature_map: Tensor, size: Sequence[int]) -> Tensor:
 @lru_cache(maxsize=16)
 def _shares(old: int, new: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """(old, new): how much of each old position goes into each new one."""
-    return F.interpolate(torch.eye(old, device=device)[None], new, mode="linear")[0].to(dtype)
+    return F.interpolate(torch.eye(old, dtype=torch.float64, device=device)[None], new, mode="linear")[0].to(dtype)
 
 
 class _ResizedFeatures(torch.autograd.Function):

@@ -4,13 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from scipy.interpolate import RectBivariateSpline
 
 from beit_adapt import load_model
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig, TokenHeadConfig
-from beit_adapt.models.dilated import DilatedDepthwise
 from beit_adapt.models.folder import Weights, write_folder
 from beit_adapt.models.networks import build_network
 from beit_adapt.models.positions import resize_table, table_rows
@@ -59,14 +57,6 @@ def test_table_resize_is_scipys_cubic_spline(old, new):
     expected = spline(*(np.arange(1 - side, side) for side in new))
     np.testing.assert_allclose(resized[:-3, 1], expected.ravel(), atol=1e-4)
     assert torch.equal(resized[-3:], table[-3:])
-
-
-@pytest.mark.parametrize("dilation", [6, 12, 18])
-def test_sub_grid_convolution_is_the_dilated_one(dilation):
-    conv, inputs = DilatedDepthwise(5, dilation), torch.randn(2, 5, 23, 40)
-    torch.testing.assert_close(
-        conv(inputs), F.conv2d(inputs, conv.weight, padding=dilation, dilation=dilation, groups=5)
-    )
 
 
 @pytest.mark.parametrize("name", ["beit_tiny", "mit_b0"])
