@@ -14,7 +14,9 @@ from torch import Tensor
 from beit_adapt.console import say
 from openset_eval.settings import AdaptSettings
 
-SHARPNESS = 2.0
+SHARPNESS = 3.0
+# The say in the decision of an image's neighbours, of its class's size, and of the head's bias in the target.
+NEIGHBOUR_SAY, SIZE_SAY, BIAS_SAY = 0.5, 0.3, 0.3
 # A prototype made of this many images' weight gets half of its say.
 HALF_TRUST_MASS = 1.0
 MAX_GROUP = 50_000
@@ -37,20 +39,31 @@ def _neighbours(unit: Tensor, count: int) -> Tensor:
     return torch.cat(nearest)[:, 1:]  # the first is the image itself
 
 
-def _soft_k_means(unit: Tensor, source: Tensor, neighbours: Tensor, weights: Tensor, settings: AdaptSettings) -> Tensor:
-    """Starts from the source logits and stays near them. `weights` weighs each image in the prototypes."""
+def _log_sizes(chances: Tensor, weights: Tensor) -> Tensor:
+    """Of the classes, shrunk to their mean by as much of their spread as chance explains."""
+    sizes, noise = weights @ chances, weights.square().sum() / chances.shape[1]
+    return (sizes.mean().lerp(sizes, (1 - noise / sizes.var()).clamp(min=0)) + 0.5).log()
+
+
+def _soft_k_means(
+    unit: Tensor, source: Tensor, neighbours: Tensor, familiarity: Tensor, voters: Tensor, settings: AdaptSettings
+) -> Tensor:
+    """Starts from the source logits and stays near them. Only the `voters` shape the prototypes."""
     chances = (SHARPNESS * source).softmax(1)
     for _ in range(settings.rounds):
-        votes = chances * weights[:, None]  # (images, classes)
-        prototypes = votes.T @ unit
+        votes = chances * (familiarity * voters)[:, None]  # (images, classes)
+        prototypes, masses = votes.T @ unit, votes.sum(0)
         # Each image is compared with prototypes that leave it out, so that it cannot confirm itself.
         overlap = unit @ prototypes.T
         lengths = (prototypes.square().sum(1) - 2 * votes * overlap + votes.square()).clamp(min=1e-12).sqrt()
-        mass = (votes.sum(0) - votes).clamp(min=0)
-        trust = settings.prototype_share * mass / (mass + HALF_TRUST_MASS)
-        target = _standardised((overlap - votes) / lengths)
-        agreement = F.embedding_bag(neighbours, chances, mode="mean")
-        chances = (SHARPNESS * (source.lerp(target, trust) + agreement)).softmax(1)
+        others = (masses - votes).clamp(min=0)
+        trust = settings.prototype_share * others / (others + HALF_TRUST_MASS)
+        # The head's bias is its mean logits when all classes count alike, however common each is.
+        evenly = F.normalize(votes @ (1 / (masses + HALF_TRUST_MASS)), p=1, dim=0)
+        logits = (source - BIAS_SAY * evenly @ source).lerp(_standardised((overlap - votes) / lengths), trust)
+        logits += NEIGHBOUR_SAY * F.embedding_bag(neighbours, chances, mode="mean")
+        logits += SIZE_SAY * _log_sizes(chances, familiarity)  # or rare classes would eat into the common ones
+        chances = (SHARPNESS * logits).softmax(1)
     return chances.argmax(1)
 
 
@@ -62,10 +75,10 @@ def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: A
     unit = F.normalize(features)
     unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
     strangeness = unknown_scores.argsort(stable=True).argsort()
-    familiarity = (1 - strangeness / len(unit)).square()
+    familiarity = (1 - strangeness / len(unit)) ** 3
     neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
     first, second = (
-        _soft_k_means(unit, source, neighbours, familiarity * (strangeness % 2 == half), settings) for half in (0, 1)
+        _soft_k_means(unit, source, neighbours, familiarity, strangeness % 2 == half, settings) for half in (0, 1)
     )
     return torch.where(first == second, first, logits.argmax(1))
 

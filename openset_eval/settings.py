@@ -15,11 +15,11 @@ FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
 class AdaptSettings:
     """Label-free adaptation to the target images."""
 
-    rounds: Count = 5
+    rounds: Count = 3
     """Times that the target's class prototypes are refitted."""
-    prototype_share: Share = 0.7
+    prototype_share: Share = 0.5
     """The prototypes' say in the decision, against the source model's logits."""
-    neighbours: Count = 5
+    neighbours: Count = 3
     """Nearest target images whose classes also count."""
 
 

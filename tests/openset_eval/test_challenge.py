@@ -100,6 +100,15 @@ def test_adaptation_spares_a_head_that_already_fits(classes, images):
     assert (after == labels).mean() > (inputs[3] == labels).mean() - 0.005
 
 
+def test_rare_classes_do_not_eat_into_common_ones():
+    labels = torch.multinomial(torch.tensor([1, 0.4, 0.2, 0.1, 0.05]), 3000, replacement=True).numpy()
+    centres = torch.eye(5, 64)
+    features = centres[labels] + 0.45 * torch.randn(3000, 64)
+    before = features[:, :5].argmax(1).numpy()  # the best head for classes of one size
+    after, _ = adapt(features, centres, torch.zeros(5), before, np.random.default_rng(0).random(3000), AdaptSettings())
+    assert (after == labels).mean() > (before == labels).mean()
+
+
 def test_adaptation_steps_back_with_too_few_images():
     _, inputs = shifted_clusters(100, 120)
     after, account = adapt(*inputs, AdaptSettings())
