@@ -1,12 +1,14 @@
 """The cross-domain attention consistency loss (Section 3.3)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
-from beit_adapt.models.backbone import Projection, recomputed
+from beit_adapt.models.backbone import Projection
 
 PAPER_KEYS = 256
 
@@ -16,36 +18,56 @@ def _side(from_source: Tensor, grid: Size) -> Tensor:
     return F.interpolate(from_source[:, None].to(torch.uint8), grid, mode="nearest").flatten(2).bool()
 
 
-def _student_logits(student: Projection) -> Tensor:
-    """The gradient of a mean over a whole map is so small that fp16 loses much of it, even when loss-scaled."""
-    if student.q.dtype != torch.float16:
-        return student.logits()
-    with torch.autocast(student.q.device.type, enabled=False):
-        return student._replace(q=student.q.float(), k=student.k.float()).logits()
-
-
 @compilable
-def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
-    on_source, on_target = teacher.logits().chunk(2)
+def _block_terms(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> list[Tensor]:
+    """One block's loss, then the gradients of its sum over the map for the student's q, k and any bias."""
     # Log-softmax, because the log of a softmax overflows in fp16.
-    guide = torch.where(query_side[..., None], on_source, on_target).log_softmax(-1, dtype=torch.float32)  # Eq. 6
-    divergence = guide.exp() * (guide - _student_logits(student).log_softmax(-1, dtype=torch.float32))
-    return (divergence * (query_side[..., None] == key_side[..., None, :])).mean()  # Eq. 7
+    guide = torch.where(query_side[..., None], *teacher.logits().chunk(2)).log_softmax(-1, dtype=torch.float32)  # Eq. 6
+    ours = student.logits().log_softmax(-1, dtype=torch.float32)
+    counted = guide.exp().mul_((query_side[..., None] == key_side[..., None, :]).float())
+    loss = guide.sub_(ours).mul_(counted).mean()  # Eq. 7
+
+    dtype = torch.float32 if student.q.dtype == torch.float16 else student.q.dtype  # or small shares would be lost
+    of_logits = ours.exp_().mul_(counted.sum(-1, keepdim=True)).sub_(counted).to(dtype)
+    q, k = (part.to(dtype) * part.shape[-1] ** -0.5 for part in (student.q, student.k))
+    with torch.autocast(q.device.type, enabled=False):
+        terms = [loss, of_logits @ k, of_logits.mT @ q]
+    return terms if student.bias is None else [*terms, of_logits.sum(0, keepdim=True, dtype=dtype)]
+
+
+class _WithGradients(torch.autograd.Function):
+    """A mean over `count` elements, whose sum's gradients for the `inputs` are known."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: list[Tensor], count: int, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*terms[1:])
+        ctx.count = count
+        return terms[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(ctx.saved_tensors, gradient / ctx.count)
+
+
+def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
+    q, k, _, bias = student[:4]
+    with torch.no_grad():
+        terms = _block_terms(student, teacher, query_side, key_side)
+    return _WithGradients.apply(terms, q[..., 0].numel() * k.shape[2], q, k, *([] if bias is None else [bias]))
 
 
 def attention_loss(student: list[Projection], teacher: list[Projection], from_source: Tensor) -> Tensor:
     """The mean over blocks, and over every element of their maps.
 
     `student` holds the mixed images, and `teacher` [source, target] on the batch axis. `from_source` is the
-    (batch, height, width) mix mask. Maps are rebuilt in the backward pass, so only one block's exist at a time.
+    (batch, height, width) mix mask. A block's gradients are taken along with its loss, so its maps are built once
+    and never kept.
     """
     sides = {
         grid: _side(from_source, grid) for grid in {g for block in student for g in (block.query_grid, block.key_grid)}
     }
     losses = [
-        recomputed(
-            _block_loss, ours.patches_only(), theirs.patches_only(), sides[ours.query_grid], sides[ours.key_grid]
-        )
+        _block_loss(ours.patches_only(), theirs.patches_only(), sides[ours.query_grid], sides[ours.key_grid])
         for ours, theirs in zip(student, teacher, strict=True)
     ]
     return torch.stack(losses).mean()

@@ -10,6 +10,7 @@ from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
 from beit_adapt.compiling import compilable
+from beit_adapt.models.backbone import at_autocast
 from beit_adapt.models.dilated import DilatedDepthwise
 from beit_adapt.models.products import Doubling, Pointwise, doubled, per_pixel
 from beit_adapt.models.resizing import resize, resize_features
@@ -54,7 +55,8 @@ class ToDouble(NamedTuple):
 
     def through(self, embed: nn.Linear) -> Tensor:
         """Both layers are linear, and their product costs a quarter of running one after the other."""
-        return doubled(self.feature_map, per_pixel(self.doubling.weight, embed.weight), embed(self.doubling.bias))
+        weight = at_autocast(self.doubling.weight).contiguous(memory_format=torch.channels_last)
+        return doubled(self.feature_map, per_pixel(weight, embed.weight), embed(self.doubling.bias))
 
 
 Level = Tensor | ToDouble

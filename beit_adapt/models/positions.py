@@ -85,9 +85,10 @@ def _position_index(grid: Size, device: torch.device) -> Tensor:
 
 def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
     """(1, heads, tokens, tokens). Four dimensions keep attention on its fused path."""
-    # Unlike indexing, an embedding's backward pass is deterministic.
-    bias = F.embedding(_position_index(grid, table.device), resize_table(table, stored, grid))
-    return at_autocast(bias).permute(2, 0, 1)[None].contiguous()
+    # A gather lands in this layout, and unlike indexing or an embedding its gradient needs no sorting.
+    index, columns = _position_index(grid, table.device), resize_table(table, stored, grid).T
+    bias = columns.gather(1, index.flatten().expand(len(columns), -1))
+    return at_autocast(bias).unflatten(1, index.shape)[None]
 
 
 def resize_embedding(embedding: Tensor, old: Size, new: Size) -> Tensor:
