@@ -45,7 +45,7 @@ def test_links_files_and_flags_exist(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     for file in re.findall(r"`((?:beit_adapt|uda_seg|pretrain|finetune|benchmarks)/[\w/]+\.py)`", text):
         assert (ROOT / file).exists()
     assert set(re.findall(r"`--([\w.]+)", text)) - LAUNCHER_FLAGS <= all_flags()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
-from beit_adapt.models.backbone import Projection
+from beit_adapt.models.backbone import CPU_MAPS_AT_ONCE, Projection
 
 PAPER_KEYS = 256
 
@@ -20,12 +20,13 @@ def _side(from_source: Tensor, grid: Size) -> Tensor:
 
 @compilable
 def _block_terms(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> list[Tensor]:
-    """One block's loss, then the gradients of its sum over the map for the student's q, k and any bias."""
+    """The loss's sum over the maps, and its gradients for the student's q, k and any bias. Heads are on axis 1."""
+    on_source, on_target = teacher.logits().chunk(2)
     # Log-softmax, because the log of a softmax overflows in fp16.
-    guide = torch.where(query_side[..., None], *teacher.logits().chunk(2)).log_softmax(-1, dtype=torch.float32)  # Eq. 6
+    guide = torch.where(query_side[..., None], on_source, on_target).log_softmax(-1, dtype=torch.float32)  # Eq. 6
     ours = student.logits().log_softmax(-1, dtype=torch.float32)
     counted = guide.exp().mul_((query_side[..., None] == key_side[..., None, :]).float())
-    loss = guide.sub_(ours).mul_(counted).mean()  # Eq. 7
+    loss = guide.sub_(ours).mul_(counted).sum((2, 3))  # Eq. 7
 
     dtype = torch.float32 if student.q.dtype == torch.float16 else student.q.dtype  # or small shares would be lost
     of_logits = ours.exp_().mul_(counted.sum(-1, keepdim=True)).sub_(counted).to(dtype)
@@ -42,7 +43,7 @@ class _WithGradients(torch.autograd.Function):
     def forward(ctx: Any, terms: list[Tensor], count: int, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*terms[1:])
         ctx.count = count
-        return terms[0].clone()
+        return terms[0].sum() / count
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,9 +52,13 @@ class _WithGradients(torch.autograd.Function):
 
 def _block_loss(student: Projection, teacher: Projection, query_side: Tensor, key_side: Tensor) -> Tensor:
     q, k, _, bias = student[:4]
+    heads, count = q.shape[1], q[..., 0].numel() * k.shape[2]
+    together = max(1, CPU_MAPS_AT_ONCE * heads // count) if q.is_cpu else heads
     with torch.no_grad():
-        terms = _block_terms(student, teacher, query_side, key_side)
-    return _WithGradients.apply(terms, q[..., 0].numel() * k.shape[2], q, k, *([] if bias is None else [bias]))
+        groups = (slice(first, first + together) for first in range(0, heads, together))
+        parts = [_block_terms(student.heads(group), teacher.heads(group), query_side, key_side) for group in groups]
+    terms = parts[0] if len(parts) == 1 else [torch.cat(term, dim=1) for term in zip(*parts, strict=True)]
+    return _WithGradients.apply(terms, count, q, k, *([] if bias is None else [bias]))
 
 
 def attention_loss(student: list[Projection], teacher: list[Projection], from_source: Tensor) -> Tensor:

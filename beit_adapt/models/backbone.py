@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
 
-MAX_EXPLICIT_MAP = 1 << 27  # elements
+# In elements: one image's largest explicit map, and how much of them a CPU takes at once.
+MAX_EXPLICIT_MAP, CPU_MAPS_AT_ONCE = 1 << 27, 1 << 22
 Gates = tuple[Tensor | None, Tensor | None]
 """Drop path's (batch, 1, 1) factors for a block's attention and MLP."""
 
@@ -34,10 +35,15 @@ class Projection(NamedTuple):
         """The explicit map before its softmax, for the few uses that fused attention cannot serve."""
         keys = self.k.contiguous()  # or the product makes a transposed copy, which takes four times as long
         logits = (self.q * self.q.shape[-1] ** -0.5) @ keys.mT
-        return logits if self.bias is None else logits + self.bias
+        return logits if self.bias is None else logits.add_(self.bias)
 
     def images(self, rows: slice) -> "Projection":
         return self._replace(q=self.q[rows], k=self.k[rows], v=self.v[rows])
+
+    def heads(self, chosen: slice) -> "Projection":
+        q, k, v = (part[:, chosen] for part in (self.q, self.k, self.v))
+        bias = None if self.bias is None else self.bias[:, chosen]
+        return self._replace(q=q, k=k, v=v, bias=bias)
 
     def patches_only(self) -> "Projection":
         q, k, v = (part[:, :, self.prefix :] for part in (self.q, self.k, self.v))
@@ -76,10 +82,13 @@ class SelfAttention:
     def attend(self, projection: Projection) -> Tensor:
         """Attention output (batch, heads, tokens, head width) for every stream."""
         q, k, v, bias = projection[:4]
-        if q.is_cpu and q.dtype == torch.bfloat16 and q[..., 0].numel() * k.shape[2] <= MAX_EXPLICIT_MAP:
-            # There two plain products take half the fused kernel's time, even with the map rebuilt for the gradient.
-            return recomputed(_explicit_attention, projection)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+        per_image = q.shape[1] * q.shape[2] * k.shape[2]
+        if not (q.is_cpu and q.dtype == torch.bfloat16 and per_image <= MAX_EXPLICIT_MAP):
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+        # There two plain products take half the fused kernel's time, even with the map rebuilt for the gradient.
+        groups = zip(*(part.split(max(1, CPU_MAPS_AT_ONCE // per_image)) for part in (q, k, v)), strict=True)
+        attended = [recomputed(_explicit_attention, projection._replace(q=q, k=k, v=v)) for q, k, v in groups]
+        return torch.cat([part.transpose(1, 2) for part in attended]).transpose(1, 2)  # as the block reads it
 
     def mlp_output(self, tokens: Tensor) -> Tensor:
         return tokens

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from beit_adapt import load_model
+from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.models.backbone import Projection
 from beit_adapt.models.importing import import_weights
 from benchmarks.released_step import ReleasedStep
@@ -194,6 +195,21 @@ def test_the_attention_losss_gradient_survives_fp16():
         ours = Projection(q.to(dtype, copy=True).requires_grad_(), k.to(dtype), k, None, (32, 32), (32, 32), 0)
         (256 * attention_loss([ours.images(slice(1, 2))], [ours._replace(q=teacher_q.to(dtype))], mask)).backward()
         gradients.append(ours.q.grad.float())
+    assert relative_error(*gradients) < 0.01
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_taking_maps_a_few_at_a_time_changes_nothing(family, monkeypatch):
+    student, batch, gradients = small_segmenter(family), small_batch(), []
+    for at_once in (1, 1 << 30):
+        monkeypatch.setattr("beit_adapt.models.backbone.CPU_MAPS_AT_ONCE", at_once)
+        monkeypatch.setattr("uda_seg.attention_loss.CPU_MAPS_AT_ONCE", at_once)
+        seed_all(0, Stream.MICRO_BATCH)
+        step = AdaptationStep(trained := deepcopy(student), step_settings("--cdac.attention_weight 100"))
+        step.teacher.network.load_state_dict(randomized(deepcopy(student)).state_dict(), strict=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            take(step, batch)
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in trained.backbone.parameters()]))
     assert relative_error(*gradients) < 0.01
 
 
