@@ -2,8 +2,7 @@
 #   python uda_seg/train.py --config small --source DIR --target DIR --classes FILE --out RUN
 backbone: facebook/dinov2-small
 method: daformer  # in a run this short, cross-domain attention costs half as much again and gains nothing
-hrda: true
-crop: 320
+crop: 224  # HRDA at 320 scores the same in a third more time
 source_size: 540
 drop_path: 0.0
 class_balance: 0.6  # a run this short never gets to the small classes without it
@@ -15,14 +14,14 @@ rare_classes:
 augment:
   source_jitter: 0.4
 teacher:
-  start: 0.6  # earlier pseudo-labels are not worth their cost
+  start: 0.33  # earlier pseudo-labels are not worth their cost
   momentum: 0.99
   threshold: 0.7
 mic:
   enabled: true
   share: 0.5
 train:
-  steps: 800
+  steps: 2400
   lr: 5.0e-5
   head_lr_scale: 60
   layer_decay: 0.85
