@@ -21,13 +21,12 @@ class _Tiling:
     """Lays a map's d x d interleaved sub-grids side by side, with zeros between. There the dilation is 1."""
 
     def __init__(self, batch: int, height: int, width: int, dilation: int) -> None:
-        rows, columns = _places(height, dilation), _places(width, dilation)
-        self.plain, self.tiled = (batch, height, width), (batch, int(rows.max()) + 1, int(columns.max()) + 1)
-        origins = torch.full(self.tiled, -1)
-        origins[:, rows[:, None], columns] = torch.arange(batch * height * width).view(self.plain)
-        filled = (origins >= 0).flatten()
-        self.origins, self.starts = origins.flatten()[filled], filled.cumsum(0) - filled.long()
-        self.places = filled.nonzero()[self.origins.argsort(), 0]
+        rows, columns = (side + min(side, dilation) - 1 for side in (height, width))
+        self.plain, self.tiled = (batch, height, width), (batch, rows, columns)
+        down = torch.arange(batch)[:, None] * rows + _places(height, dilation)
+        self.places = (down[..., None] * columns + _places(width, dilation)).flatten()
+        filled, self.origins = self.places.sort()
+        self.starts = torch.searchsorted(filled, torch.arange(batch * rows * columns))
 
     def spread(self, feature_map: Tensor) -> Tensor:
         """Each place is the sum of one pixel or, in a gap, of none."""
