@@ -1,9 +1,8 @@
 """The backbone interface: a backbone walks its own blocks, and takes the attention rule as an argument."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import repeat
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,11 @@ from beit_adapt.models.architectures import Size
 
 # In elements: one image's largest explicit map, and how much of them a CPU takes at once.
 MAX_EXPLICIT_MAP, CPU_MAPS_AT_ONCE = 1 << 27, 1 << 22
+# With fewer keys, a map is smaller than the MLP's hidden layer, and is kept for the backward pass.
+MIN_KEYS_TO_REBUILD = 256
+Result = TypeVar("Result")
+Wanted = Tensor | Literal["mean"] | None
+"""The tokens that a block must finish: (batch, count) indices, the patches' mean, or with None all."""
 Gates = tuple[Tensor | None, Tensor | None]
 """Drop path's (batch, 1, 1) factors for a block's attention and MLP."""
 
@@ -57,9 +61,9 @@ class Features(NamedTuple):
     projections: list[Projection]  # one a block, on request
 
 
-def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+def recomputed(function: Callable[..., Result], *arguments: object, unless: bool) -> Result:
     """Keeps only the arguments for the backward pass. `function` must draw no random numbers."""
-    if not torch.is_grad_enabled():
+    if unless or not torch.is_grad_enabled():
         return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
 
@@ -87,7 +91,10 @@ class SelfAttention:
             return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
         # There two plain products take half the fused kernel's time, even with the map rebuilt for the gradient.
         groups = zip(*(part.split(max(1, CPU_MAPS_AT_ONCE // per_image)) for part in (q, k, v)), strict=True)
-        attended = [recomputed(_explicit_attention, projection._replace(q=q, k=k, v=v)) for q, k, v in groups]
+        small = k.shape[2] < MIN_KEYS_TO_REBUILD
+        attended = [
+            recomputed(_explicit_attention, projection._replace(q=q, k=k, v=v), unless=small) for q, k, v in groups
+        ]
         return torch.cat([part.transpose(1, 2) for part in attended]).transpose(1, 2)  # as the block reads it
 
     def mlp_output(self, tokens: Tensor) -> Tensor:
@@ -101,31 +108,26 @@ class Block(nn.Module):
     """A transformer block in two halves, with the rule between them."""
 
     recompute_mlp = False
-    """The MLP holds two thirds of a block's activations, and all but its last product can be had again cheaply."""
+    """`finish` holds three quarters of a block's activations, and all but its last product can be had again cheaply."""
+    gamma_2: Tensor | None
 
     def project(self, tokens: Tensor, grid: Size, bias: Tensor | None) -> Projection:
         raise NotImplementedError
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
+    def finish(
+        self, tokens: Tensor, attended: Tensor, grid: Size, gate: Tensor | None, wanted: Wanted
+    ) -> tuple[Tensor, Tensor]:
+        """The tokens with the attention branch added, and the MLP's output for them."""
         raise NotImplementedError
-
-    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
-        raise NotImplementedError
-
-    def mlp_branch(self, tokens: Tensor, grid: Size, rule: SelfAttention) -> Tensor:
-        run = partial(recomputed, self.feed_forward) if self.recompute_mlp else self.feed_forward
-        return rule.mlp_output(run(tokens, grid))
 
     @compilable
     def forward(
-        self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention, gates: Gates, wanted: Tensor | None
+        self, tokens: Tensor, grid: Size, bias: Tensor | None, rule: SelfAttention, gates: Gates, wanted: Wanted = None
     ) -> tuple[Tensor, Projection]:
-        """With (batch, count) token indices `wanted`, only those are finished."""
         projection = self.project(rule.projected_streams(tokens), grid, bias)
         attended = rule.attend(projection).transpose(1, 2).flatten(2)
-        if wanted is not None:
-            tokens, attended = (part.take_along_dim(wanted[..., None], dim=1) for part in (tokens, attended))
-        return self.finish(tokens, attended, grid, rule, gates), projection
+        tokens, mlp = recomputed(self.finish, tokens, attended, grid, gates[0], wanted, unless=not self.recompute_mlp)
+        return add_branch(tokens, rule.mlp_output(mlp), gates[1], self.gamma_2), projection
 
 
 def add_branch(tokens: Tensor, branch: Tensor, gate: Tensor | None, scale: Tensor | None = None) -> Tensor:

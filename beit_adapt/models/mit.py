@@ -12,9 +12,9 @@ from beit_adapt.models.backbone import (
     Backbone,
     Block,
     Features,
-    Gates,
     Projection,
     SelfAttention,
+    Wanted,
     add_branch,
     as_map,
     as_tokens,
@@ -39,6 +39,8 @@ class TokenConv(nn.Module):
 
 
 class MiTBlock(Block):
+    gamma_2 = None
+
     def __init__(self, width: int, heads: int, reduction: int, mlp_ratio: int) -> None:
         super().__init__()
         self.heads = heads
@@ -60,13 +62,12 @@ class MiTBlock(Block):
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         return Projection(q, k, v, None, grid, key_grid, 0)
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
-        tokens = add_branch(tokens, self.proj(attended), gates[0])
-        return add_branch(tokens, self.mlp_branch(tokens, grid, rule), gates[1])
-
-    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
+    def finish(
+        self, tokens: Tensor, attended: Tensor, grid: Size, gate: Tensor | None, wanted: Wanted
+    ) -> tuple[Tensor, Tensor]:
+        tokens = add_branch(tokens, self.proj(attended), gate)
         hidden, _ = as_tokens(self.depthwise(as_map(self.fc1(self.norm2(tokens)), grid)))
-        return self.fc2(F.gelu(hidden))
+        return tokens, self.fc2(F.gelu(hidden))
 
 
 class Stage(nn.Module):
@@ -109,7 +110,7 @@ class MiT(Backbone):
                 tokens = rule.open_streams(tokens)
                 gates = self.draw_gates(tokens.shape[0])
             for block in stage.blocks:
-                tokens, projection = self.run_block(block, tokens, grid, None, rule, next(gates), None)
+                tokens, projection = self.run_block(block, tokens, grid, None, rule, next(gates))
                 if keep_projections:
                     projections.append(projection)
             tokens = stage.norm(tokens)

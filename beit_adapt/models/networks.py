@@ -88,10 +88,12 @@ class Classifier(Network):
 
     def embed(self, normalized: Tensor) -> Tensor:
         """The (batch, width) features that the linear head reads."""
-        if self.head_config.pooling == "mean":
-            return self.fc_norm(self.backbone(normalized).tokens[:, self.prefix :].mean(1))
-        class_token = normalized.new_zeros(normalized.shape[0], 1, dtype=torch.int64)
-        return self.backbone(normalized, wanted=class_token).tokens[:, 0]
+        if self.head_config.pooling == "token":
+            class_token = normalized.new_zeros(normalized.shape[0], 1, dtype=torch.int64)
+            return self.backbone(normalized, wanted=class_token).tokens[:, 0]
+        if isinstance(self.backbone.norm, nn.Identity):
+            return self.fc_norm(self.backbone(normalized, wanted="mean").tokens[:, 0])
+        return self.fc_norm(self.backbone(normalized).tokens[:, self.prefix :].mean(1))
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits (batch, classes), followed by the unknown class's if the model has one."""

@@ -14,9 +14,9 @@ from beit_adapt.models.backbone import (
     Backbone,
     Block,
     Features,
-    Gates,
     Projection,
     SelfAttention,
+    Wanted,
     add_branch,
     as_map,
     as_tokens,
@@ -78,12 +78,16 @@ class ViTBlock(Block):
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, self.heads, -1)).unbind(2))
         return Projection(q, k, v, bias, grid, grid, self.prefix)
 
-    def finish(self, tokens: Tensor, attended: Tensor, grid: Size, rule: SelfAttention, gates: Gates) -> Tensor:
-        tokens = add_branch(tokens, self.attn.proj(attended), gates[0], self.gamma_1)
-        return add_branch(tokens, self.mlp_branch(tokens, grid, rule), gates[1], self.gamma_2)
-
-    def feed_forward(self, tokens: Tensor, grid: Size) -> Tensor:
-        return self.mlp(self.norm2(tokens))
+    def finish(
+        self, tokens: Tensor, attended: Tensor, grid: Size, gate: Tensor | None, wanted: Wanted
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(wanted, Tensor):
+            tokens, attended = (part.take_along_dim(wanted[..., None], dim=1) for part in (tokens, attended))
+        tokens = add_branch(tokens, self.attn.proj(attended), gate, self.gamma_1)
+        hidden = self.mlp.act(self.mlp.fc1(self.norm2(tokens)))
+        if isinstance(wanted, str):  # the rest of the block is linear, so the mean can go first
+            tokens, hidden = (part[:, self.prefix :].mean(1, keepdim=True) for part in (tokens, hidden))
+        return tokens, self.mlp.fc2(hidden)
 
 
 class ViT(Backbone):
@@ -132,11 +136,11 @@ class ViT(Backbone):
         rule: SelfAttention = SELF_ATTENTION,
         keep_projections: bool = False,
         masked: Tensor | None = None,
-        wanted: Tensor | None = None,
+        wanted: Wanted = None,
     ) -> Features:
         """`masked` (batch, patches) marks the patches that become the mask token.
 
-        With (batch, count) token indices `wanted`, the last block finishes those alone, and there are no levels.
+        With `wanted` tokens, the last block finishes those alone, and there are no levels.
         """
         tokens, grid = self.embed(images, masked)
         tokens = rule.open_streams(tokens)
