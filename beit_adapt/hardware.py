@@ -4,13 +4,14 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from beit_adapt.checks import Precision
 from beit_adapt.errors import UserError
+from beit_adapt.packing import PackedWeights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -89,6 +90,8 @@ def inferring(model: nn.Module, precision: Precision) -> Iterator[None]:
     """Move the model to the best device, and run without gradients at the chosen precision."""
     device = pick_device()
     model.to(device)
-    remedy = "Lower --batch_size, or for a segmenter --size."
-    with when_out_of_memory(remedy), torch.no_grad(), autocast(device, pick_dtype(precision, device)):
+    dtype, remedy = pick_dtype(precision, device), "Lower --batch_size, or for a segmenter --size."
+    packs = device.type == "cpu" and dtype == pick_dtype("auto", device) == torch.bfloat16
+    products = PackedWeights() if packs else nullcontext()
+    with when_out_of_memory(remedy), torch.no_grad(), autocast(device, dtype), products:
         yield

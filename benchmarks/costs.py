@@ -21,10 +21,12 @@ CPU_ATTENTION = {  # the place of the queries among the arguments, and the matri
 
 
 def _flops(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any], result: Any) -> int:
-    """torch's own formulas lack the CPU's fused attention, and ignore groups in a convolution's gradient."""
+    """torch's own formulas lack the CPU's fused operators, and ignore groups in a convolution's gradient."""
     if operator in CPU_ATTENTION:
         place, products = CPU_ATTENTION[operator]
         return 2 * products * arguments[place].numel() * arguments[place + 1].shape[2]
+    if operator is torch.ops.mkldnn._linear_pointwise:
+        return 2 * arguments[0].numel() * result.shape[-1]
     if operator is aten.convolution_backward:
         gradient, inputs, weight, *_, transposed, _, _, wanted = arguments
         pixels = math.prod((inputs if transposed else gradient).shape[2:])

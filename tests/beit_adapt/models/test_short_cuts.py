@@ -1,6 +1,7 @@
 """Each faster layer against torch's own, in values and gradients."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
+from beit_adapt.hardware import pick_dtype
+from beit_adapt.models.architectures import ARCHITECTURES, ClassHeadConfig, ModelConfig, SegmentHeadConfig
 from beit_adapt.models.dilated import DilatedDepthwise
 from beit_adapt.models.networks import build_network
 from beit_adapt.models.products import Doubling, Patchwise, Pointwise
 from beit_adapt.models.resizing import resize_features
+from beit_adapt.packing import PackedWeights
 from benchmarks.released_step import as_released
 from tests.support import randomized, relative_error
 
@@ -43,6 +46,29 @@ def test_products_are_their_convolutions(make):
 def test_resized_features(size):
     plain = partial(F.interpolate, size=size, mode="bilinear")
     assert_same(partial(resize_features, size=size), plain, torch.randn(2, 4, 3, 5).double())
+
+
+@pytest.mark.parametrize("final_norm", [False, True])
+def test_pooling_early_gives_the_mean_of_the_finished_patches(final_norm):
+    shape = replace(ARCHITECTURES["beit_tiny"], final_norm=final_norm)
+    model = randomized(build_network(ModelConfig(shape, (64, 64), ClassHeadConfig(), ("a", "b")))).double()
+
+    def plain(images):
+        return model.fc_norm(model.backbone(images).tokens[:, 1:].mean(1))
+
+    assert_same(model.embed, plain, torch.randn(2, 3, 64, 64).double(), model.backbone.blocks.parameters())
+
+
+@pytest.mark.skipif(pick_dtype("auto", torch.device("cpu")) != torch.bfloat16, reason="needs a CPU with bf16")
+@pytest.mark.parametrize("bias", [False, True])
+def test_packed_weights_give_the_same_products(bias):
+    layer, inputs = nn.Linear(40, 24, bias), torch.randn(2, 40, 7).mT
+    with torch.no_grad(), torch.autocast("cpu"), PackedWeights() as products:
+        packed = layer(inputs)
+        with torch.autocast("cpu", enabled=False):
+            exact = layer(inputs)
+    assert len(products.packed) == 1 and packed.dtype == torch.bfloat16
+    assert torch.equal(exact, layer(inputs)) and relative_error(packed.float(), exact) < 0.01
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
