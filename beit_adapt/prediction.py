@@ -13,11 +13,13 @@ from torch import Tensor
 from beit_adapt.console import say, track
 from beit_adapt.data.images import centre_crop, find_images, read_image
 from beit_adapt.data.loader import evaluation_batches, load_each
+from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError
 from beit_adapt.files import published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.models.loading import load_model
 from beit_adapt.models.networks import Classifier, Segmenter
+from beit_adapt.models.windows import size_of
 from beit_adapt.pictures import overlay
 from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
@@ -29,8 +31,8 @@ def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> I
     """Each image's class numbers, at its own size."""
 
     def load(path: Path) -> tuple[Tensor, tuple[int, int]]:
-        image = read_image(path)
-        return at_model_scale(image, model), (image.height, image.width)
+        image = read_pixels(path)
+        return at_model_scale(image, model), size_of(image)
 
     for image, size in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
         yield segment(model, image.to(model.device), size).cpu().numpy()

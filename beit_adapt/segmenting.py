@@ -7,10 +7,9 @@ from itertools import chain
 
 import torch
 from more_itertools import sliced
-from PIL import Image
 from torch import Tensor
 
-from beit_adapt.data.images import to_tensor
+from beit_adapt.data.pixels import resize_pixels
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.models.resizing import resize
@@ -23,17 +22,17 @@ PIXELS_PER_PASS = 1024 * 1024
 LOGITS_AT_ONCE = 1 << 26
 
 
-def scaled_size(image: Image.Image, size: int | Size | None) -> Size:
+def scaled_size(image: Tensor, size: int | Size | None) -> Size:
     """`size` is the shorter side, or an exact height and width."""
     if isinstance(size, tuple):
         return size
-    scale = 1 if size is None else size / min(image.size)
-    return round(image.height * scale), round(image.width * scale)
+    height, width = size_of(image)
+    scale = 1 if size is None else size / min(height, width)
+    return round(height * scale), round(width * scale)
 
 
-def at_model_scale(image: Image.Image, model: Segmenter) -> Tensor:
-    height, width = scaled_size(image, model.head_config.shorter_side)
-    return to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))
+def at_model_scale(image: Tensor, model: Segmenter) -> Tensor:
+    return resize_pixels(image, scaled_size(image, model.head_config.shorter_side))
 
 
 def apply_overrides(model: Segmenter, settings: InferenceSettings) -> None:
@@ -54,9 +53,14 @@ def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window:
 def _best_class(logits: Tensor, size: Size) -> Tensor:
     """Argmax after resizing. Classes are resized a few at a time, so that a large mask needs little memory."""
     together = max(1, LOGITS_AT_ONCE // math.prod(size))
-    best, classes = resize(logits[None, :together], size)[0].max(0)
+
+    def best_from(first: int) -> tuple[Tensor, Tensor]:
+        some = logits[None, first : first + together].to(memory_format=torch.channels_last)  # four times as fast
+        return resize(some, size)[0].max(0)
+
+    best, classes = best_from(0)
     for first in range(together, len(logits), together):
-        values, indices = resize(logits[None, first : first + together], size)[0].max(0)
+        values, indices = best_from(first)
         classes = torch.where(values > best, indices + first, classes)
         best = torch.maximum(values, best)
     return classes.to(torch.uint8)

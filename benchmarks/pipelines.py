@@ -16,6 +16,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from beit_adapt.data.images import find_images
+from beit_adapt.data.masking import BlockMasker
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.models.architectures import (
     ARCHITECTURES,
@@ -57,14 +58,16 @@ class PretrainingInput(Input):
         super().__init__(folder, "pretrain", {"data": folder / "photos", "tokenizer": folder}, PHOTOS)
 
     def baseline(self) -> Step:
-        """BEiT's Pillow pipeline, without its masks."""
+        """BEiT's Pillow pipeline. Both sides draw their masks with our code."""
+        masker = BlockMasker((14, 14), self.settings.mask.count(14 * 14))
         disturbed = transforms.Compose([transforms.ColorJitter(0.4, 0.4, 0.4), transforms.RandomHorizontalFlip()])
 
-        def views(image: Image.Image) -> tuple[torch.Tensor, torch.Tensor]:
+        def views(image: Image.Image) -> tuple[torch.Tensor, ...]:
             box = RandomResizedCropAndInterpolation.get_params(image, (0.08, 1), (3 / 4, 4 / 3))
             crop = transforms.functional.crop(disturbed(image), *box)
             small = transforms.functional.to_tensor(crop.resize((112, 112), Image.Resampling.LANCZOS))
-            return NORMALIZED(crop.resize((224, 224), Image.Resampling.BICUBIC)), dall_e.map_pixels(small[None])[0]
+            large = NORMALIZED(crop.resize((224, 224), Image.Resampling.BICUBIC))
+            return large, dall_e.map_pixels(small[None])[0], masker()
 
         loader = DataLoader(ImageFolder(self.folder / "photos", views), PHOTOS)
         return lambda: list(loader)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from beit_adapt import ranks
@@ -46,7 +45,7 @@ class PretrainTask(UnlabelledTask):
         config = replace(start.config, architecture=shape, image_size=(settings.size,) * 2, head=head, class_names=())
         self.model = transfer(start, config, settings.drop_path)
 
-    def views(self, image: Image.Image) -> dict[str, Any]:
+    def views(self, image: Tensor) -> dict[str, Any]:
         """The tokenizer's view is sized to give one token for each patch."""
         view = View.draw(image, self.settings)
         return view.render(image, self.settings.size, self.side * TOKEN_PIXELS) | {"positions": self.masker()}
@@ -55,7 +54,7 @@ class PretrainTask(UnlabelledTask):
         if self.cache is None:
             return super().sample(position)
         index, epoch = self.order[position], position // self.samples
-        return self.cache.sample(self.images.image(index), index, epoch) | {"positions": self.masker()}
+        return self.cache.sample(self.images.pixels(index), index, epoch) | {"positions": self.masker()}
 
     def _predict(self, batch: Batch, images: Tensor, small_images: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits (masked, vocabulary) and the true tokens (masked,)."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from beit_adapt.data.image_sets import ImageSet
@@ -79,7 +78,7 @@ class TokenCache:
                 f"{path} is missing or cut short. {remedy} the `beit-adapt tokens` command again."
             ) from None
 
-    def sample(self, image: Image.Image, index: int, epoch: int) -> dict[str, Tensor]:
+    def sample(self, image: Tensor, index: int, epoch: int) -> dict[str, Tensor]:
         """Epochs take the views in turn."""
         row = index % self.part_length
         record = self._part(index - row)[row, epoch % self.views]

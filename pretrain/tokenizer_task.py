@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from dall_e import map_pixels
-from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from beit_adapt import ranks
 from beit_adapt.console import say
@@ -51,7 +50,7 @@ class TokenizerTask(UnlabelledTask):
         self.model = Tokenizer(TokenizerConfig(settings.width, settings.blocks_per_group, settings.vocab_size))
         _open_the_channel(self.model)
 
-    def views(self, image: Image.Image) -> dict[str, Any]:
+    def views(self, image: Tensor) -> dict[str, Any]:
         crop = cut(image, *draw_box(image, self.settings.min_crop_scale))
         return {"image": tokenizer_view(crop, self.settings.size)}
 

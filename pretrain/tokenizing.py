@@ -4,13 +4,12 @@ import numpy as np
 import torch
 from more_itertools import sliced
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from beit_adapt import ranks
 from beit_adapt.console import Progress, say
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.image_sets import ImageSet
-from beit_adapt.data.loader import Batch, load_each, to_device
+from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import published, require_empty, write_json
@@ -32,7 +31,7 @@ class CacheWriter:
 
     def _views(self, index: int) -> list[dict[str, Tensor]]:
         try:
-            image = self.images.image(index)
+            image = self.images.pixels(index)
         except DamagedImage as damage:
             say(f"Left out: {damage}")
             return []
@@ -48,7 +47,7 @@ class CacheWriter:
 
     def _batch(self, indices: range) -> Batch:
         samples = [sample for index in indices for sample in self._views(index)]
-        return default_collate(samples) if samples else {}
+        return collate(samples) if samples else {}
 
     def write_part(self, indices: range, device: torch.device, progress: Progress) -> None:
         train = self.settings.train

@@ -6,11 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from PIL import Image
-from torch.utils.data import default_collate
+from torch import Tensor
 
 from beit_adapt.data.addresses import open_images
-from beit_adapt.data.loader import Batch, evaluation_batches, to_device
+from beit_adapt.data.loader import Batch, collate, evaluation_batches, to_device
 from beit_adapt.data.order import SampleOrder, Stream, seed_all
 from beit_adapt.errors import DamagedImage
 from beit_adapt.hardware import pick_workers
@@ -32,20 +31,20 @@ class UnlabelledTask(Task):
         self.split = "training images" if self.val is None else self.val.address
 
     @abstractmethod
-    def views(self, image: Image.Image) -> dict[str, Any]: ...
+    def views(self, image: Tensor) -> dict[str, Any]: ...
 
     def sample(self, position: int) -> dict[str, Any]:
-        return self.views(self.images.image(self.order[position]))
+        return self.views(self.images.pixels(self.order[position]))
 
     def _fixed_sample(self, index: int) -> dict[str, Any]:
         """The same view of the same image at every evaluation."""
         seed_all(0, Stream.EVALUATION, index)
         if self.val is not None:
-            return self.views(self.val.image(index))
+            return self.views(self.val.pixels(index))
         for offset in range(self.samples - 1):
             with suppress(DamagedImage):  # training has reported it
-                return self.views(self.images.image(self.order[(index + offset) % self.samples]))
-        return self.views(self.images.image(self.order[(index - 1) % self.samples]))
+                return self.views(self.images.pixels(self.order[(index + offset) % self.samples]))
+        return self.views(self.images.pixels(self.order[(index - 1) % self.samples]))
 
     def fixed_batches(self) -> Iterator[Batch]:
         workers, size = pick_workers(self.train.workers, self.device), self.train.micro_batch_size
@@ -53,4 +52,4 @@ class UnlabelledTask(Task):
 
     def pictured_batch(self) -> Batch:
         indices = range(0, self.scored, max(1, self.scored // PICTURED_IMAGES))[:PICTURED_IMAGES]
-        return to_device(default_collate([self._fixed_sample(index) for index in indices]), self.device)
+        return to_device(collate([self._fixed_sample(index) for index in indices]), self.device)

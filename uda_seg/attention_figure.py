@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from beit_adapt.console import say
-from beit_adapt.data.images import read_image
+from beit_adapt.data.images import read_image, to_tensor
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
@@ -23,7 +23,7 @@ Pixel = tuple[int, int]
 
 def query_attention(model: Segmenter, image: Image.Image, pixel: Pixel, block: int) -> Tensor:
     """The attention of the token at `pixel` over the key grid, averaged over heads."""
-    scaled = at_model_scale(image, model).to(model.device)
+    scaled = at_model_scale(to_tensor(image), model).to(model.device)
     if scaled[0].numel() > MAX_WHOLE_PIXELS:
         raise UserError(
             f"The figure takes images of up to {MAX_WHOLE_PIXELS:,} pixels at the model's scale. Crop them."

@@ -1,4 +1,4 @@
-"""Training crops. Only the window that is kept gets resized, and only its mask values are looked up."""
+"""Training crops. Only the kept window's mask values are looked up."""
 
 import random
 from collections.abc import Callable
@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from beit_adapt.data.images import read_image, to_tensor
+from beit_adapt.data.images import to_tensor
+from beit_adapt.data.pixels import read_pixels, resize_pixels, to_image
 from beit_adapt.models.architectures import Size
+from beit_adapt.models.windows import Box, size_of
 from beit_adapt.segmenting import scaled_size
 from uda_seg.masks import IGNORE, Coding, class_numbers, read_values
 
@@ -29,11 +31,15 @@ class Window(NamedTuple):
     height: int
     width: int
 
-    def image(self, image: Image.Image) -> Tensor:
-        rows, columns = self.scaled
-        left, right = (x * image.width / columns for x in (self.left, self.left + self.width))
-        top, bottom = (y * image.height / rows for y in (self.top, self.top + self.height))
-        return to_tensor(image.resize((self.width, self.height), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+    def image(self, image: Tensor) -> Tensor:
+        (rows, columns), (height, width) = self.scaled, size_of(image)
+        if rows * columns <= height * width:
+            return Box(*self[1:]).cut(resize_pixels(image, self.scaled))
+        # An enlarged image can be of any size, so only its window is rendered, which torch cannot do.
+        left, right = (x * width / columns for x in (self.left, self.left + self.width))
+        top, bottom = (y * height / rows for y in (self.top, self.top + self.height))
+        size, box = (self.width, self.height), (left, top, right, bottom)
+        return to_tensor(to_image(image).resize(size, Image.Resampling.BILINEAR, box))
 
     def mask(self, mask: np.ndarray) -> np.ndarray:
         """The mask's value at the centre of each pixel."""
@@ -48,7 +54,7 @@ class Cropper:
     def __init__(self, size: int | Size | None, crop: Size, zoom: float) -> None:
         self.size, self.crop, self.zoom = size, crop, zoom
 
-    def _scale(self, image: Image.Image) -> Size:
+    def _scale(self, image: Tensor) -> Size:
         factor = self.zoom ** random.uniform(-1, 1)
         rows, columns = scaled_size(image, self.size)
         return max(1, round(rows * factor)), max(1, round(columns * factor))
@@ -80,7 +86,7 @@ class Cropper:
         self, path: Path, label: Path, coding: Coding, wanted: int | None = None, pixels: float = 0
     ) -> list[Tensor]:
         """Image and class numbers. With a `wanted` class, the crop is redrawn until it holds over `pixels` of it."""
-        image, values = read_image(path), read_values(label, coding)
+        image, values = read_pixels(path), read_values(label, coding)
         scaled = self._scale(image)
         for _ in range(1 + REDRAWS):
             window, mask, counts = self._varied_window(scaled, lambda at: class_numbers(at.mask(values), coding, label))
@@ -90,7 +96,7 @@ class Cropper:
 
     def unlabelled(self, path: Path, margins: tuple[int, int, int] = (0, 0, 0)) -> list[Tensor]:
         """The image, which of its pixels are not padding, and which also lie within the image's margins."""
-        image = read_image(path)
+        image = read_pixels(path)
         window = self._window(self._scale(image))
         (rows, columns), (top, bottom, sides) = window.scaled, margins
         down, across = torch.arange(window.height)[:, None] + window.top, torch.arange(window.width) + window.left

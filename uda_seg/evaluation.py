@@ -9,8 +9,8 @@ from torch import Tensor
 from beit_adapt import ranks
 from beit_adapt.console import percent, say, show_table
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from beit_adapt.data.images import read_image
 from beit_adapt.data.loader import evaluation_batches
+from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
 from beit_adapt.hardware import inferring, pick_device, pick_workers
 from beit_adapt.models.loading import load_kind
@@ -66,7 +66,7 @@ def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers:
 
     def sample(index: int) -> dict[str, Tensor]:
         truth = torch.from_numpy(read_mask(data.labels[index], coding))
-        return {"image": at_model_scale(read_image(data.images[index]), model), "truth": truth}
+        return {"image": at_model_scale(read_pixels(data.images[index]), model), "truth": truth}
 
     confusion = torch.zeros(classes, classes, dtype=torch.int64, device=device)
     for batch in evaluation_batches(sample, len(data), 1, pick_workers(workers, device), device, "Evaluating"):

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images, read_image
+from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp
 
@@ -32,7 +34,14 @@ class ImageSet(ABC):
         return sum(self.shard_lengths)
 
     @abstractmethod
-    def image(self, index: int) -> Image.Image: ...
+    def source(self, index: int) -> Path | bytes:
+        """The image's file, or its content."""
+
+    def image(self, index: int) -> Image.Image:
+        return read_image(self.source(index), self.name(index))
+
+    def pixels(self, index: int) -> Tensor:
+        return read_pixels(self.source(index), self.name(index))
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -117,14 +126,11 @@ class FolderImages(ImageSet):
         self.shard_lengths = [len(names)]
         self.identity = digest(names)
 
-    def path(self, index: int) -> Path:
+    def source(self, index: int) -> Path:
         return self.root / self.names[index]
 
-    def image(self, index: int) -> Image.Image:
-        return read_image(self.path(index))
-
     def name(self, index: int) -> str:
-        return str(self.path(index))
+        return str(self.source(index))
 
     def label_or_none(self, index: int) -> int:
         return int(self.labels[index])
@@ -136,4 +142,4 @@ class FolderImages(ImageSet):
             )
 
     def stamps(self) -> list[object]:
-        return [file_stamp(self.path(index)) for index in range(len(self))]
+        return [file_stamp(self.source(index)) for index in range(len(self))]

@@ -18,6 +18,7 @@ MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
 
 def is_clutter(name: str) -> bool:
@@ -64,14 +65,17 @@ def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
         raise DamagedImage(f"{name} cannot be read: {cause}.") from None
 
 
+def orientation(image: Image.Image) -> int:
+    """The base class reads only what the header held; PNG's own method would decode the pixels."""
+    with suppress(Exception):
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, UPRIGHT))
+    return UPRIGHT
+
+
 def upright_size(path: Path) -> tuple[int, int]:
     """Height and width as `read_image` returns them, from the header alone."""
     with opened(path, path) as image:
-        sideways = False
-        with suppress(Exception):
-            # The base class reads only what the header held; PNG's own method would decode the pixels.
-            sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) >= 5
-        return (image.width, image.height) if sideways else (image.height, image.width)
+        return (image.width, image.height) if orientation(image) >= FIRST_SIDEWAYS else (image.height, image.width)
 
 
 def read_image(source: Path | bytes, name: object = None) -> Image.Image:

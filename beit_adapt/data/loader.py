@@ -82,8 +82,20 @@ def read_all(read: Callable[[int], Item], length: int, title: str) -> Iterator[I
     return track(chain.from_iterable(load_each(lambda group: list(map(read, group)), groups, workers)), title, length)
 
 
+def _stacked(values: list[Any]) -> Tensor:
+    first = values[0]
+    if isinstance(first, Tensor) and first.ndim == 3 and first.stride(0) == 1:
+        return default_collate([image.permute(1, 2, 0) for image in values]).permute(0, 3, 1, 2)
+    return default_collate(values)
+
+
+def collate(samples: Sequence[dict[str, Any]]) -> Batch:
+    """Images stay channels-last, as they were decoded. Reordering them is left to the device."""
+    return {name: _stacked([sample[name] for sample in samples]) for name in samples[0]}
+
+
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+    return {name: tensor.to(device, non_blocking=True).contiguous() for name, tensor in batch.items()}
 
 
 def evaluation_batches(
@@ -98,7 +110,7 @@ def evaluation_batches(
     groups = list(sliced(range(length), batch_size))
     mine = ranks.share_of(groups)
     batches = load_each(
-        lambda indices: default_collate([sample(index) for index in indices]), mine, workers, pin=device.type == "cuda"
+        lambda indices: collate([sample(index) for index in indices]), mine, workers, pin=device.type == "cuda"
     )
     for batch in track(batches, title, len(mine)):
         yield to_device(batch, device)

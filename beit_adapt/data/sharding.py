@@ -17,7 +17,7 @@ from beit_adapt.settings import ShardSettings
 
 def _sample(images: FolderImages, index: int) -> dict[str, str | bytes]:
     """The file's bytes as they are. Keys are numbers, because a dot in a name would end its key."""
-    path = images.path(index)
+    path = images.source(index)
     with opened(path, path):
         content = path.read_bytes()
     sample: dict[str, str | bytes] = {"__key__": f"{index:09d}", path.suffix[1:].lower(): content}

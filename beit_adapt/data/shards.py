@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
 
 from beit_adapt import ranks
 from beit_adapt.console import track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
-from beit_adapt.data.images import read_image
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
 from beit_adapt.files import digest, file_stamp, read_json, require_version
@@ -63,12 +61,11 @@ class Shards(ImageSet):
         shard = bisect_right(self.starts, index) - 1
         return shard, index - self.starts[shard]
 
-    def image(self, index: int) -> Image.Image:
+    def source(self, index: int) -> bytes:
         shard, sample = self._locate(index)
         with self.open_shard(shard) as file:
             offset, size, _ = self.indexes[shard][sample]
-            content = os.pread(file.fileno(), size, offset)
-        return read_image(content, self.name(index))
+            return os.pread(file.fileno(), size, offset)
 
     def name(self, index: int) -> str:
         shard, sample = self._locate(index)

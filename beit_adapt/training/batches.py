@@ -5,10 +5,9 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
 from beit_adapt import ranks
-from beit_adapt.data.loader import Batch, load_each, to_device
+from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.hardware import pick_workers
@@ -38,7 +37,7 @@ class MicroBatches:
         size = self.task.train.micro_batch_size
         damaged: list[tuple[str, int]] = []
         samples = [self._sample(position, damaged) for position in range(number * size, (number + 1) * size)]
-        return default_collate(samples), damaged
+        return collate(samples), damaged
 
     def between(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Seeds the generators for each micro-batch as it is handed out, so that dropout ignores ranks too."""
