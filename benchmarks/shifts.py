@@ -1,0 +1,113 @@
+"""What open-set adaptation adds on a labelled list, as it is and under disturbances, beside what labels would add.
+
+python -m benchmarks.shifts --models RUN [RUN ...] --source DATA --list FILE --out DIR [--only none blur]
+"""
+
+import argparse
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter, ImageOps
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from beit_adapt.cli import COMMANDS
+from beit_adapt.console import show_table
+from beit_adapt.files import write_json
+from beit_adapt.hardware import inferring
+from beit_adapt.models.loading import load_kind
+from beit_adapt.models.networks import Classifier
+from openset_eval.adaptation import adapt
+from openset_eval.features import feature_batches, logits_of, target_image
+from openset_eval.lists import Targets, read_list
+from openset_eval.scores import FeatureScores
+from openset_eval.settings import VisdaSettings
+from openset_eval.source_statistics import source_statistics
+
+FOLDS = 5
+Disturbance = Callable[[Image.Image], Image.Image]
+
+
+def _noise(image: Image.Image) -> Image.Image:
+    pixels = np.asarray(image)
+    noisy = np.random.default_rng(int(pixels.sum())).normal(pixels, 50)
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
+
+
+def _compressed(image: Image.Image) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=5)
+    return Image.open(file).convert("RGB")
+
+
+DISTURBANCES: dict[str, Disturbance] = {
+    "none": lambda image: image,
+    "noise": _noise,
+    "blur": lambda image: image.filter(ImageFilter.GaussianBlur(4)),
+    "compression": _compressed,
+    "blocks": lambda image: image.reduce(6).resize(image.size, Image.Resampling.NEAREST),
+    "flat_colours": lambda image: ImageOps.posterize(image.filter(ImageFilter.MedianFilter(7)), 2),
+    "solarised": ImageOps.solarize,
+    "lines": lambda image: image.convert("L").filter(ImageFilter.CONTOUR).convert("RGB"),
+}
+
+
+def features_of(model: Classifier, targets: Targets, disturb: Disturbance, settings: VisdaSettings) -> Tensor:
+    def image(index: int) -> Image.Image:
+        return disturb(target_image(targets, index))
+
+    return torch.cat([part for _, part in feature_batches(model, image, len(targets.paths), settings, "Scoring")])
+
+
+def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each image's class by a linear probe that has seen the labels of the other folds."""
+    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    return cross_val_predict(probe, features, labels, cv=StratifiedKFold(FOLDS, shuffle=True, random_state=0))
+
+
+def accuracies(settings: VisdaSettings, disturbances: list[str]) -> dict[str, list[float]]:
+    """For each disturbance: source only, adapted, and with labels."""
+    model, targets = load_kind(str(settings.model), Classifier), read_list(settings.list, settings.root)
+    assert targets.labels is not None and settings.source is not None
+    classes, found = len(model.class_names), {}
+    known = targets.labels < classes
+    with inferring(model, settings.precision):
+        head = model.head.weight.detach()[:classes], model.head.bias.detach()[:classes]
+        scorer = FeatureScores(source_statistics(model, settings.source, settings), *head)
+        shifted = {name: features_of(model, targets, DISTURBANCES[name], settings) for name in disturbances}
+        scores = {name: scorer(features)["mahalanobis"].cpu().numpy() for name, features in shifted.items()}
+    for name, features in shifted.items():
+        before = logits_of(model, features)[:, :classes].argmax(1).cpu().numpy()
+        after, _ = adapt(features, *head, before, scores[name], settings.adaptation)
+        truth = targets.labels[known]
+        guesses = before[known], after[known], with_labels(features.cpu().numpy()[known], truth)
+        found[name] = [100 * float((guess == truth).mean()) for guess in guesses]
+    return found
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", required=True)
+    for name in ("--source", "--list", "--out"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=DISTURBANCES, default=list(DISTURBANCES))
+    options = parser.parse_args(arguments)
+
+    flags = [f"--{name}={getattr(options, name)}" for name in ("source", "list", "out")]
+    runs = {
+        model: accuracies(COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]), options.only)
+        for model in options.models
+    }
+    write_json(options.out / "shifts.json", runs)
+    means = {name: np.mean([run[name] for run in runs.values()], axis=0) for name in options.only}
+    rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in means.items()]
+    show_table("ACC, as the mean over models", ["disturbance", "source only", "adapted", "with labels"], rows)
+
+
+if __name__ == "__main__":
+    main()
