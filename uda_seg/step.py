@@ -80,6 +80,20 @@ class AdaptationStep:
             streams = rule.streams
         features = student.encode(images, rule, self.matches_attention)
 
+        # Section 3.3: the student attends in the mixed image as the teacher does in its two parts.
+        backbone_losses, terms = [], {}
+        if self.matches_attention:
+            on_mixed = [block.images(slice(rows, rows + len(mixed))) for block in features.projections]
+            terms["attention"] = attention_loss(on_mixed, pseudo.projections, from_source)  # Eq. 7
+            weight = settings.cdac.attention_weight or weight_for_keys(on_mixed)
+            backbone_losses.append(weight * terms["attention"])  # Eq. 8
+            del on_mixed, features.projections[:], pseudo.projections[:]  # before the head, where memory peaks
+        if self.frozen is not None:
+            ours = features.levels[-1][: len(source)]
+            anchor = self.frozen(student.fit(images[: len(source)])).levels[-1]
+            terms["feature_distance"] = feature_distance(ours, anchor, labels, self.anchored_classes)
+            backbone_losses.append(settings.feature_distance.weight * terms["feature_distance"])
+
         # The head takes one stream at a time, which is also how BatchNorm must see them.
         as_in_paper = settings.cdac.weighting == "paper"
         guides = {
@@ -95,19 +109,7 @@ class AdaptationStep:
             health = health_terms(pseudo, predictions[0].logits, from_source) if stream == "mixed" else {}
             paired = self.t2s if stream in ("source", "t2s") else self.s2t
             yield Pass(loss / (1 + paired), {stream: loss} | health)  # Eq. 5
-
-        # Section 3.3: the student attends in the mixed image as the teacher does in its two parts.
-        loss, terms = relay.loss(), {}
-        if self.matches_attention:
-            on_mixed = [block.images(slice(rows, rows + len(mixed))) for block in features.projections]
-            terms["attention"] = attention_loss(on_mixed, pseudo.projections, from_source)  # Eq. 7
-            loss = loss + (settings.cdac.attention_weight or weight_for_keys(on_mixed)) * terms["attention"]  # Eq. 8
-        if self.frozen is not None:
-            ours = features.levels[-1][: len(source)]
-            anchor = self.frozen(student.fit(images[: len(source)])).levels[-1]
-            terms["feature_distance"] = feature_distance(ours, anchor, labels, self.anchored_classes)
-            loss = loss + settings.feature_distance.weight * terms["feature_distance"]
-        yield Pass(loss, terms)
+        yield Pass(sum(backbone_losses, relay.loss()), terms)
 
         # MIC: the same pseudo-labels, from a target image that is mostly hidden.
         if (mic := settings.mic).enabled:
