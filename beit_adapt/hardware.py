@@ -86,12 +86,18 @@ def when_out_of_memory(remedy: str) -> Iterator[None]:
 
 
 @contextmanager
+def fixed_weights(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Autocast without gradients, for weights that do not change within the block."""
+    packs = device.type == "cpu" and dtype == pick_dtype("auto", device) == torch.bfloat16
+    with torch.no_grad(), autocast(device, dtype), PackedWeights() if packs else nullcontext():
+        yield
+
+
+@contextmanager
 def inferring(model: nn.Module, precision: Precision) -> Iterator[None]:
     """Move the model to the best device, and run without gradients at the chosen precision."""
     device = pick_device()
     model.to(device)
-    dtype, remedy = pick_dtype(precision, device), "Lower --batch_size, or for a segmenter --size."
-    packs = device.type == "cpu" and dtype == pick_dtype("auto", device) == torch.bfloat16
-    products = PackedWeights() if packs else nullcontext()
-    with when_out_of_memory(remedy), torch.no_grad(), autocast(device, dtype), products:
+    remedy = "Lower --batch_size, or for a segmenter --size."
+    with when_out_of_memory(remedy), fixed_weights(device, pick_dtype(precision, device)):
         yield

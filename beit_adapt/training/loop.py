@@ -14,7 +14,7 @@ from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
-from beit_adapt.hardware import autocast
+from beit_adapt.hardware import fixed_weights
 from beit_adapt.models.backbone import Backbone, Block
 from beit_adapt.models.folder import load_strictly, write_folder
 from beit_adapt.reports.page import REPORT_FILE
@@ -171,7 +171,7 @@ class Trainer:
     def evaluating(self) -> Iterator[None]:
         self.task.model.eval()
         try:
-            with torch.no_grad(), autocast(self.task.device, self.dtype):
+            with fixed_weights(self.task.device, self.dtype):
                 yield
         finally:
             self.task.model.train()
