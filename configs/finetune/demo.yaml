@@ -9,6 +9,6 @@ unknown:
 high_resolution:
   size: 80
 train:
-  steps: 500
+  steps: 900  # with fewer, AUROC at dusk swings widely from seed to seed
   micro_batch_size: 16
   lr: 1.0e-3
