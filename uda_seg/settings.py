@@ -62,6 +62,8 @@ class TeacherSettings:
     """Largest momentum of the teacher's average."""
     threshold: Share = 0.968
     """Pseudo-labels are weighted by the share of pixels that are at least this confident."""
+    per_pixel: bool = False
+    """Instead, count the confident pixels in full and the others not at all. The papers do not."""
     margins: tuple[Whole, Whole] = (0, 0)
     """Rows at the top and bottom of a crop whose pseudo-labels are ignored, counted on a crop 512 high."""
     image_margins: tuple[Whole, Whole, Whole] = (0, 0, 0)
@@ -141,7 +143,7 @@ class AdaptationSettings(BackboneRunSettings):
     perturbation: Literal["none", "random", "uniform"] = "none"
     """Table 5's disturbances of the student's attention, for --method daformer."""
     class_balance: Share = 0.0
-    """Weights each class's pixels by its share of the source to the minus this power. The papers use 0."""
+    """Weights each source pixel by its class's share of the source to the minus this power. The papers use 0."""
     head: HeadSettings = field(default_factory=HeadSettings)
     rare_classes: RareClassSettings = field(default_factory=RareClassSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)

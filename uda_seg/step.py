@@ -30,9 +30,11 @@ from uda_seg.views import Prediction, draw_views
 class AdaptationStep:
     def __init__(self, student: Segmenter, settings: AdaptationSettings, class_weights: Tensor | None = None) -> None:
         self.student, self.settings = student, settings
-        self.class_weights = None if class_weights is None else class_weights.to(student.device)
+        self.class_weights = torch.ones(IGNORE + 1, device=student.device)
+        if class_weights is not None:
+            self.class_weights[: len(class_weights)] = class_weights
         adapts, crosses = settings.method != "source_only", settings.method == "cdac"
-        self.teacher = Teacher(student, settings.teacher, self.class_weights) if adapts else None
+        self.teacher = Teacher(student, settings.teacher) if adapts else None
         self.t2s, self.s2t = crosses and settings.cdac.t2s, crosses and settings.cdac.s2t
         self.matches_attention = crosses and settings.cdac.attention_weight != 0
 
@@ -43,24 +45,25 @@ class AdaptationStep:
             list(map(student.class_names.index, distance.classes)), device=student.device
         )
 
-    def pixel_loss(self, predictions: list[Prediction], labels: Tensor, weight: Tensor | None = None) -> Tensor:
+    def pixel_loss(self, predictions: list[Prediction], labels: Tensor, weight: Tensor) -> Tensor:
         """Eqs. 2 to 4: cross-entropy at the labels' size, divided by all pixels, ignored ones included."""
         terms = []
         for logits, box, share in predictions:
             logits = resize(logits.float().contiguous(), (box.height, box.width))
-            losses = F.cross_entropy(logits, box.cut(labels), self.class_weights, ignore_index=IGNORE, reduction="none")
-            terms.append(share * (losses if weight is None else losses * box.cut(weight)).mean())
+            losses = F.cross_entropy(logits, box.cut(labels), ignore_index=IGNORE, reduction="none")
+            terms.append(share * (losses * box.cut(weight)).mean())
         return torch.stack(terms).sum()
 
     def passes(self, batch: Batch, adapting: bool = True) -> Iterator[Pass]:
         """`batch` holds `source` and `target` (B, 3, H, W), and `labels`, `real` and `trusted` (B, H, W)."""
         student, settings = self.student, self.settings
         source, labels = as_float(batch["source"]), batch["labels"].long()
+        balance = self.class_weights[labels]  # on pseudo-labels it would make rare classes grow with every round
         views = draw_views(student, size_of(source))
         if settings.augment.source_jitter:
             source = jitter(source, settings.augment.source_jitter)
         if self.teacher is None or not adapting:
-            loss = self.pixel_loss(views.predictions(student.encode(views(source)).levels), labels)  # Eq. 2
+            loss = self.pixel_loss(views.predictions(student.encode(views(source)).levels), labels, balance)  # Eq. 2
             yield Pass(loss, {"source": loss})
             return
 
@@ -70,7 +73,7 @@ class AdaptationStep:
         from_source = class_mix_mask(labels)  # M
         mixed = disturb_colours(torch.where(from_source[:, None], source, target), settings.augment)
         mixed_labels = torch.where(from_source, labels, pseudo.labels)
-        mixed_weight = torch.where(from_source, 1.0, pseudo.weight)  # q
+        mixed_balance, q = torch.where(from_source, balance, 1.0), torch.where(from_source, 1.0, pseudo.weight)
 
         # Section 3.2: all streams pass the backbone together, stacked on the batch axis.
         images = torch.cat([views(source), views(mixed)])
@@ -97,10 +100,10 @@ class AdaptationStep:
         # The head takes one stream at a time, which is also how BatchNorm must see them.
         as_in_paper = settings.cdac.weighting == "paper"
         guides = {
-            "source": (labels, None),  # Eq. 2
-            "mixed": (mixed_labels, mixed_weight),  # Eq. 3
-            "t2s": (labels, None if as_in_paper else mixed_weight),  # Eq. 4
-            "s2t": (mixed_labels, mixed_weight if as_in_paper else None),
+            "source": (labels, balance),  # Eq. 2
+            "mixed": (mixed_labels, mixed_balance * q),  # Eq. 3
+            "t2s": (labels, balance if as_in_paper else balance * q),  # Eq. 4
+            "s2t": (mixed_labels, mixed_balance * q if as_in_paper else mixed_balance),
         }
         relay = Relay(features.levels, len(streams))
         for stream, levels in zip(streams, relay.streams, strict=True):
@@ -118,7 +121,7 @@ class AdaptationStep:
             if mic.with_source:
                 is_source = (torch.arange(len(source), device=source.device) < len(source) // 2)[:, None, None]
                 images = torch.where(is_source[:, None], source, images)
-                guide = torch.where(is_source, labels, pseudo.labels), torch.where(is_source, 1.0, pseudo.weight)
+                guide = torch.where(is_source, labels, pseudo.labels), torch.where(is_source, balance, pseudo.weight)
             views = draw_views(student, size_of(source))
             loss = self.pixel_loss(views.predictions(encode_hidden(images, views, mic).levels), *guide)
             yield Pass(mic.weight * loss, {"masked": loss})

@@ -22,11 +22,9 @@ class PseudoLabels(NamedTuple):
 class Teacher(nn.Module):
     """Runs without dropout or drop path, but its BatchNorm uses the statistics of the batch."""
 
-    def __init__(self, student: Segmenter, settings: TeacherSettings, class_weights: Tensor | None = None) -> None:
+    def __init__(self, student: Segmenter, settings: TeacherSettings) -> None:
         super().__init__()
         self.settings = settings
-        # Loss weights add their log to the student's logits. Left in, they make rare classes grow with every round.
-        self.class_bias = 0.0 if class_weights is None else class_weights.log()[:, None, None]
         self.network = deepcopy(student).requires_grad_(False).eval()
         for module in self.network.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -45,10 +43,10 @@ class Teacher(nn.Module):
         images = target if source is None else torch.cat([source, target])
         features = self.network.encode(self.network.context(images), keep_projections=source is not None)
         logits = self.network.coarse_logits(target, [level[-len(target) :] for level in features.levels])
-        confidence, labels = resize(logits.float() - self.class_bias, target.shape[-2:]).softmax(1).max(1)
+        confidence, labels = resize(logits.float(), target.shape[-2:]).softmax(1).max(1)
 
         confident = (confidence >= self.settings.threshold) & real
-        weight = trusted * (confident.sum() / real.sum())
+        weight = trusted * (confident.float() if self.settings.per_pixel else confident.sum() / real.sum())
         height = target.shape[-2]
         top, bottom = (round(rows * height / PAPER_CROP) for rows in self.settings.margins)
         weight[:, :top] = 0

@@ -5,7 +5,7 @@ method: daformer  # in a run this short, cross-domain attention costs half as mu
 crop: 224  # HRDA at 320 scores the same in a third more time
 source_size: 540
 drop_path: 0.0
-class_balance: 0.6  # a run this short never gets to the small classes without it
+class_balance: 0.3  # a short run needs some to get to the small classes; more, and they spill over their edges
 head:
   decoder: light
   channels: 64
@@ -16,7 +16,8 @@ augment:
 teacher:
   start: 0.33  # earlier pseudo-labels are not worth their cost
   momentum: 0.99
-  threshold: 0.7
+  threshold: 0.93
+  per_pixel: true  # doubtful pseudo-labels wear thin objects away
 mic:
   enabled: true
   share: 0.5

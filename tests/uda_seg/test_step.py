@@ -213,13 +213,25 @@ def test_taking_maps_a_few_at_a_time_changes_nothing(family, monkeypatch):
     assert relative_error(*gradients) < 0.01
 
 
-def test_the_teacher_removes_the_bias_of_class_weights():
+@pytest.mark.parametrize("pasted", [False, True])
+def test_class_weights_apply_to_true_labels_alone(pasted, monkeypatch):
+    monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: torch.full_like(labels, pasted, dtype=torch.bool))
+    student, batch, terms = small_segmenter("mit"), small_batch(), []
+    settings = step_settings("--mic.enabled true --teacher.threshold 0")
+    for weights in (None, torch.full((3,), 2.0)):
+        seed_all(0, Stream.MICRO_BATCH)
+        terms.append(take(AdaptationStep(deepcopy(student), settings, weights), batch).terms)
+    ratios = {name: (terms[1][name] / terms[0][name]).item() for name in ("source", "t2s", "mixed", "s2t", "masked")}
+    assert ratios == pytest.approx({"source": 2, "t2s": 2, "mixed": 1 + pasted, "s2t": 1 + pasted, "masked": 1})
+
+
+def test_per_pixel_weights_keep_the_confident_pixels():
     student, batch = small_segmenter("mit"), small_batch()
-    plain = Teacher(student, TeacherSettings())(batch["target"], batch["real"], batch["trusted"])
-    weights = torch.tensor([1.0, 50.0, 1.0])
-    student.head.classifier.bias.data += weights.log()  # what training under these weights does
-    corrected = Teacher(student, TeacherSettings(), weights)(batch["target"], batch["real"], batch["trusted"])
-    assert (corrected.labels == plain.labels).float().mean() > 0.999
+    confidence = Teacher(student, TeacherSettings()).network(batch["target"]).softmax(1).amax(1)
+    settings = TeacherSettings(threshold=confidence.median().item(), per_pixel=True)
+    batch["trusted"][:, :5] = False
+    weight = Teacher(student, settings)(batch["target"], batch["real"], batch["trusted"]).weight
+    assert torch.equal(weight, ((confidence >= settings.threshold) & batch["trusted"]).float())
 
 
 @pytest.mark.parametrize("family", SHAPES)
