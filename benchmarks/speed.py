@@ -38,6 +38,7 @@ COLUMNS = {
     "operator_calls": ("calls", ","),
     "host_syncs": ("syncs", ","),
 }
+USUAL_SECONDS, MAX_EXTRA_REPEATS = 30, 20  # short work is repeated more often
 ANSWERS = {"help": ["uda", "--help"], "settings_error": ["uda", "--wrong"]}
 
 
@@ -85,7 +86,7 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
     costs = count_costs(work, device)  # a second warm-up
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    seconds = median_seconds(work, max(repeats, min(20, int(2 / first))))
+    seconds = median_seconds(work, max(repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
     return {"seconds": seconds, "first_seconds": first, "peak_gb": peak_memory(device) / 1e9} | costs
 
 
