@@ -15,8 +15,8 @@ class DamagedImage(UserError):
     """The size of its set, where that is not the set that makes an epoch."""
 
 
-class Stopped(Exception):
-    """A signal ended the run early. The same command continues it."""
+class Stopped(BaseException):
+    """A signal ended the run early. Like KeyboardInterrupt it can arise anywhere, so no `except Exception` takes it."""
 
 
 def some(items: Collection[object], limit: int = 8) -> str:

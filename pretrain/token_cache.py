@@ -12,7 +12,7 @@ from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import read_json, require_version
 from beit_adapt.models.folder import weights_digest
-from beit_adapt.models.windows import Box
+from beit_adapt.models.windows import Box, size_of
 from pretrain.settings import PretrainSettings
 from pretrain.tokenizer import Tokenizer
 from pretrain.views import View
@@ -85,7 +85,8 @@ class TokenCache:
         box = Box(*record["box"].tolist())
         if not box.height:
             raise DamagedImage(f"Image {index} could not be read when {self.folder} was made.")
-        sample = View(box, bool(record["mirrored"]), torch.tensor(record["changes"])).render(image, self.size)
-        if np.abs(thumbnail(sample["image"]).numpy() - record["thumbnail"]).max() > THUMBNAIL_TOLERANCE:
+        view = View(box, bool(record["mirrored"]), torch.tensor(record["changes"]))
+        sample = view.render(image, self.size) if size_of(box.cut(image)) == box[2:] else {}
+        if not sample or np.abs(thumbnail(sample["image"]).numpy() - record["thumbnail"]).max() > THUMBNAIL_TOLERANCE:
             raise UserError(f"The token cache {self.folder} was made for other --data: image {index} has changed.")
         return sample | {"tokens": torch.from_numpy(record["tokens"].astype(np.int64))}

@@ -197,8 +197,6 @@ class Trainer:
             write_report(
                 self.folder.path, f"{state}, at step {self.step:,} of {self.task.steps:,}.", state == "Training"
             )
-        except Stopped:
-            raise
         except Exception as error:
             say(f"Could not write the report ({type(error).__name__}: {error}).")
         self.next_report = time.monotonic() + max(REPORT_SECONDS, (time.monotonic() - started) / REPORT_SHARE)

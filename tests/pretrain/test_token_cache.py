@@ -54,6 +54,8 @@ def test_a_cache_for_something_else_is_refused(flags, world, tmp_path):
 
     ImageOps.invert(Image.open(tmp_path / "images/0003.png")).save(tmp_path / "images/0003.png")
     assert "image 3 has changed" in refusal(command)
+    Image.new("RGB", (1, 1)).save(tmp_path / "images/0003.png")
+    assert "image 3 has changed" in refusal(command)
     manifest = tmp_path / "cache/tokens.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     assert "format version 2" in refusal(command)

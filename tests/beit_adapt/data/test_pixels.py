@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -13,7 +14,7 @@ from PIL import Image
 from beit_adapt.data import pixels
 from beit_adapt.data.images import find_images, read_image, to_tensor
 from beit_adapt.data.pixels import read_pixels, resize_pixels
-from beit_adapt.errors import DamagedImage
+from beit_adapt.errors import DamagedImage, Stopped
 from tests.support import noise
 
 TURNED = Image.Exif()
@@ -61,6 +62,12 @@ def test_pixels_are_pillows(kind, monkeypatch):
 def test_a_cut_image_is_named(kind):
     with pytest.raises(DamagedImage, match="cut one cannot be read"):
         read_pixels(QUICK[kind][:-200], "cut one")
+
+
+def test_a_stop_signal_is_not_taken_for_a_fault_in_the_file(monkeypatch):
+    monkeypatch.setattr(pixels, "_decoded", Mock(side_effect=Stopped))
+    with pytest.raises(Stopped):
+        read_pixels(QUICK["png"])
 
 
 @pytest.mark.parametrize("size", [(18, 25), (30, 21), (37, 50), (80, 99)])
