@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import dall_e
@@ -104,7 +105,7 @@ class Scoring(Workload):
         super().__init__(folder, "visda", {"model": "beit_b", "list": folder / "photos"})
 
     def ours(self) -> Step:
-        shape = with_own_tables(ARCHITECTURES["beit_b"])
+        shape = replace(with_own_tables(ARCHITECTURES["beit_b"]), final_norm=False)  # as fine-tuned, and as in timm
         model = Classifier(ModelConfig(shape, (224, 224), ClassHeadConfig(), ("class",) * 1000)).eval()
         targets = Targets(self.folder / "photos", find_images(self.folder / "photos"), None)
         return lambda: _inferred(model, predict, targets, self.settings)
