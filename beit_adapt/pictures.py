@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from beit_adapt.data.pixels import to_image
 from beit_adapt.files import published
 
 GOLDEN_RATIO = 0.6180339887
@@ -35,7 +36,7 @@ def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
 
 def as_picture(image: Tensor) -> Image.Image:
     """From (3, height, width) floats in [0, 1]."""
-    return Image.fromarray(image.float().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
+    return to_image(image.float().clamp(0, 1).mul(255).round().byte().cpu())
 
 
 def save_sheet(

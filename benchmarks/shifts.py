@@ -24,7 +24,7 @@ from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from openset_eval.adaptation import adapt
-from openset_eval.features import feature_batches, logits_of, target_image
+from openset_eval.features import feature_batches, known_head, logits_of, target_image
 from openset_eval.lists import Targets, read_list
 from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
@@ -77,7 +77,7 @@ def accuracies(settings: VisdaSettings, disturbances: list[str]) -> dict[str, li
     classes, found = len(model.class_names), {}
     known = targets.labels < classes
     with inferring(model, settings.precision):
-        head = model.head.weight.detach()[:classes], model.head.bias.detach()[:classes]
+        head = known_head(model)
         scorer = FeatureScores(source_statistics(model, settings.source, settings), *head)
         shifted = {name: features_of(model, targets, DISTURBANCES[name], settings) for name in disturbances}
         scores = {name: scorer(features)["mahalanobis"].cpu().numpy() for name, features in shifted.items()}

@@ -15,6 +15,7 @@ from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import write_results
 from openset_eval.adaptation import adapt
+from openset_eval.features import known_head
 from openset_eval.folders import read_folder
 from openset_eval.lists import Targets, read_list
 from openset_eval.metrics import score_curves, score_submission, separation
@@ -96,7 +97,7 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 
     results: dict[str, Any] = {"known_classes": known, "score": score}
     with inferring(model, settings.precision):
-        head = model.head.weight.detach()[:known], model.head.bias.detach()[:known]
+        head = known_head(model)
         source = None if settings.source is None else source_statistics(model, settings.source, settings)
         before = predict(model, images, settings, source and FeatureScores(source, *head))
     submissions = {"source_only": Submission(before.classes, before.scores[score])}

@@ -37,6 +37,12 @@ def logits_of(model: Classifier, features: Tensor) -> Tensor:
         return F.linear(features.float(), model.head.weight, model.head.bias)
 
 
+def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
+    """The head's weight and bias, without the unknown class."""
+    known = len(model.class_names)
+    return model.head.weight.detach()[:known], model.head.bias.detach()[:known]
+
+
 def feature_batches(
     model: Classifier, image: Callable[[int], Image.Image], count: int, settings: VisdaSettings, title: str
 ) -> Iterator[tuple[np.ndarray, Tensor]]:

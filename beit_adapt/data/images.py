@@ -78,17 +78,21 @@ def upright_size(path: Path) -> tuple[int, int]:
         return (image.width, image.height) if orientation(image) >= FIRST_SIDEWAYS else (image.height, image.width)
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """8-bit RGB, turned upright as a viewer shows it. Decodes an image that is `opened`."""
+    image.load()
+    with suppress(Exception):  # broken EXIF leaves the image as it is stored
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # convert() would clip 16 bits rather than scale them
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
 def read_image(source: Path | bytes, name: object = None) -> Image.Image:
-    """8-bit RGB, turned upright as a viewer shows it."""
     with opened(source, name or source) as image:
-        image.load()
-        with suppress(Exception):  # broken EXIF leaves the image as it is stored
-            ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):  # convert() would clip 16 bits rather than scale them
-            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return as_shown(image)
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -8,38 +8,46 @@ import torch
 import torch.nn.functional as F
 from kornia_rs import io as kornia
 from PIL import Image
+from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 from torch import Tensor
 
-from beit_adapt.data.images import UPRIGHT, opened, orientation, read_image, to_tensor
+from beit_adapt.data.images import UPRIGHT, as_shown, opened, orientation, to_tensor
 from beit_adapt.models.architectures import Size
 
 PNG_ORIENTATION_MARKS = (b"eXIf", b"type exif", b"adobe.xmp")
 
 
-def _decoded(header: Image.Image, content: bytes) -> np.ndarray | None:
-    if header.format == "JPEG":
-        return kornia.decode_image_jpegturbo(content, "rgb")
-    if isinstance(header, PngImageFile) and header.tile[0].args == "RGB":  # 8 bits
-        end = content[content.rfind(b"IDAT") :]  # a PNG may state its orientation after its pixels
-        if not any(mark in end for mark in PNG_ORIENTATION_MARKS):
-            return kornia.decode_image_png_u8(content, (header.height, header.width), "rgb")
-    return None
+def _decoded(header: Image.Image) -> np.ndarray | None:
+    """None unless the file holds upright RGB of 8 bits, as a JPEG or PNG."""
+    is_png = isinstance(header, PngImageFile) and header.tile[0].args == "RGB"
+    if not is_png and (header.format, header.mode) != ("JPEG", "RGB"):
+        return None
+    assert isinstance(header, ImageFile) and header.fp is not None
+    header.fp.seek(0)
+    content = header.fp.read()
+    # A PNG may state its orientation after its pixels. Pillow would miss that once it had been asked too early.
+    end = content[content.rfind(b"IDAT") :] if is_png else b""
+    if any(mark in end for mark in PNG_ORIENTATION_MARKS) or orientation(header) != UPRIGHT:
+        return None
+    if is_png:
+        return kornia.decode_image_png_u8(content, (header.height, header.width), "rgb")
+    return kornia.decode_image_jpegturbo(content, "rgb")
 
 
 def read_pixels(source: Path | bytes, name: object = None) -> Tensor:
     """The pixels of `read_image`. kornia decodes upright RGB without a copy, and a PNG in half of Pillow's time."""
-    # Pillow gets all other files, and those that kornia refuses: it forgives more, and names the fault.
-    with suppress(Exception), opened(source, name) as header:
-        if header.mode == "RGB" and orientation(header) == UPRIGHT:
-            pixels = _decoded(header, source if isinstance(source, bytes) else source.read_bytes())
-            if pixels is not None:
+    with opened(source, name or source) as image:
+        with suppress(Exception):  # Pillow forgives more, and names the fault
+            if (pixels := _decoded(image)) is not None:
                 return torch.from_numpy(pixels).permute(2, 0, 1)
-    return to_tensor(read_image(source, name))
+        return to_tensor(as_shown(image))
 
 
 def resize_pixels(pixels: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
     """On uint8, torch has Pillow's filters at four times its speed."""
+    if pixels.shape[-2:] == size:
+        return pixels
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # `pixels[None]` would not count as channels-last
     return F.interpolate(batch, size, mode=mode, antialias=True)[0]
 

@@ -54,7 +54,7 @@ OTHERS = {
 def test_pixels_are_pillows(kind, monkeypatch):
     content = (QUICK | OTHERS)[kind]
     if kind in QUICK:
-        monkeypatch.setattr(pixels, "read_image", None)
+        monkeypatch.setattr(pixels, "as_shown", None)
     assert torch.equal(read_pixels(content, kind), to_tensor(read_image(content, kind)))
 
 
