@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -12,6 +13,7 @@ from rich.table import Table
 
 Item = TypeVar("Item")
 
+ADVANCES_IN_RATE = 200
 SECONDS_BETWEEN_PLAIN_LINES = 30
 console = Console(markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")
 
@@ -42,9 +44,11 @@ class Progress:
     """A bar with rate and time left on a terminal; a plain line now and then in a log."""
 
     def __init__(self, title: str, total: int, done: int = 0) -> None:
-        self.title, self.total, self.first, self.done = title, total, done, done
+        self.title, self.total, self.done = title, total, done
         self.note = ""
-        self.started = self.last_line = time.monotonic()
+        self.last_line = time.monotonic()
+        # The pace changes within a run, as when the teacher starts or the images grow.
+        self.recent = deque([(self.last_line, done)], maxlen=ADVANCES_IN_RATE)
         columns = progress.BarColumn(bar_width=20), progress.TextColumn("{task.description}", markup=False)
         self.bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self.task = self.bar.add_task(title, total=total, completed=done)
@@ -61,7 +65,9 @@ class Progress:
     def advance(self, count: int = 1) -> None:
         self.done += count
         now = time.monotonic()
-        rate = (self.done - self.first) / max(now - self.started, 1e-9)
+        then, done_then = self.recent[0]
+        self.recent.append((now, self.done))
+        rate = (self.done - done_then) / max(now - then, 1e-9)
         line = f"{self.title} {self.done}/{self.total}, {rate:.3g}/s, {duration((self.total - self.done) / rate)} left"
         self.bar.update(self.task, completed=self.done, description=f"{line}  {self.note}")
         if not console.is_terminal and now - self.last_line >= SECONDS_BETWEEN_PLAIN_LINES:
