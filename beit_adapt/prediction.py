@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from beit_adapt.console import say, track
-from beit_adapt.data.images import centre_crop, find_images, read_image
+from beit_adapt.data.images import find_images, read_image
 from beit_adapt.data.loader import evaluation_batches, load_each
-from beit_adapt.data.pixels import read_pixels
+from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import UserError
 from beit_adapt.files import published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
@@ -57,9 +57,8 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
 
 def _write_table(model: Classifier, root: Path, names: list[str], settings: PredictSettings) -> None:
     def sample(index: int) -> dict[str, Tensor]:
-        return {
-            "image": centre_crop(read_image(root / names[index]), model.config.image_size, model.head_config.crop_ratio)
-        }
+        pixels = read_pixels(root / names[index])
+        return {"image": centre_crop(pixels, model.config.image_size, model.head_config.crop_ratio)}
 
     workers, known, unread = pick_workers(settings.workers, model.device), len(model.class_names), iter(names)
     table = settings.out / "predictions.csv"

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from timm.data import RandomResizedCropAndInterpolation
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -40,6 +40,9 @@ from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import Coding
 
 NORMALIZED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+
+# A GPU would finish the few drawn files before its loaders had started, so it goes through them this often.
+PHOTO_PASSES, STREET_PASSES = (100, 8) if torch.cuda.is_available() else (1, 1)
 
 
 class Input(Workload):
@@ -107,13 +110,14 @@ class Scoring(Workload):
     def ours(self) -> Step:
         shape = replace(with_own_tables(ARCHITECTURES["beit_b"]), final_norm=False)  # as fine-tuned, and as in timm
         model = Classifier(ModelConfig(shape, (224, 224), ClassHeadConfig(), ("class",) * 1000)).eval()
-        targets = Targets(self.folder / "photos", find_images(self.folder / "photos"), None)
+        targets = Targets(self.folder / "photos", find_images(self.folder / "photos") * PHOTO_PASSES, None)
         return lambda: _inferred(model, predict, targets, self.settings)
 
     def baseline(self) -> Step:
         model = timm.create_model("beit_base_patch16_224").to(self.device).eval()
         images = ImageFolder(self.folder / "photos", timm.data.create_transform(224, interpolation="bicubic"))
-        loader = DataLoader(images, self.settings.batch_size, num_workers=pick_workers(None, self.device))
+        options = {"num_workers": pick_workers(None, self.device), "pin_memory": self.device.type == "cuda"}
+        loader = DataLoader(ConcatDataset([images] * PHOTO_PASSES), self.settings.batch_size, **options)
 
         def score() -> None:
             with torch.no_grad(), self.autocast():
@@ -129,6 +133,8 @@ class Evaluation(Workload):
         names, head = tuple(map(str, range(19))), SegmentHeadConfig(shorter_side=512)
         self.model = Segmenter(ModelConfig(ARCHITECTURES["mit_b5"], (512, 512), head, names)).to(self.device).eval()
         self.data = LabelledSplit(folder / "target", "val")
+        for files in (self.data.names, self.data.images, self.data.labels):
+            files *= STREET_PASSES
 
     def ours(self) -> Step:
         return lambda: _inferred(self.model, evaluate, self.data, Coding.plain(self.model.class_names), None)

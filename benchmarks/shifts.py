@@ -19,6 +19,8 @@ from torch import Tensor
 
 from beit_adapt.cli import COMMANDS
 from beit_adapt.console import show_table
+from beit_adapt.data.images import to_tensor
+from beit_adapt.data.pixels import to_image
 from beit_adapt.files import write_json
 from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
@@ -58,8 +60,8 @@ DISTURBANCES: dict[str, Disturbance] = {
 
 
 def features_of(model: Classifier, targets: Targets, disturb: Disturbance, settings: VisdaSettings) -> Tensor:
-    def image(index: int) -> Image.Image:
-        return disturb(target_image(targets, index))
+    def image(index: int) -> Tensor:
+        return to_tensor(disturb(to_image(target_image(targets, index))))
 
     return torch.cat([part for _, part in feature_batches(model, image, len(targets.paths), settings, "Scoring")])
 

@@ -6,9 +6,9 @@ from sklearn.metrics import roc_auc_score
 
 from beit_adapt import ranks
 from beit_adapt.data.image_sets import ImageSet
-from beit_adapt.data.images import centre_crop
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.order import Stream, seed_all
+from beit_adapt.data.pixels import centre_crop
 from beit_adapt.hardware import pick_workers
 from beit_adapt.models.networks import Classifier, as_float
 from beit_adapt.training.task import Results
@@ -23,7 +23,7 @@ def validate(model: Classifier, images: ImageSet, settings: FinetuneSettings) ->
     device, known, labels = model.device, len(model.class_names), images.label_map(model.class_names)
 
     def sample(index: int) -> dict[str, object]:
-        image = centre_crop(images.image(index), model.config.image_size, model.head_config.crop_ratio)
+        image = centre_crop(images.pixels(index), model.config.image_size, model.head_config.crop_ratio)
         return {"image": image, "label": labels[images.label(index)], "index": index}
 
     hits = torch.zeros(2, dtype=torch.int64, device=device)

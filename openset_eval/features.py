@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-from beit_adapt.data.images import centre_crop, read_image
 from beit_adapt.data.loader import evaluation_batches
+from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import pick_workers
 from beit_adapt.models.networks import Classifier
@@ -17,18 +16,18 @@ from openset_eval.lists import Targets
 from openset_eval.settings import VisdaSettings
 
 BORDER = 2
-RED = (255, 0, 0)
+RED = [255, 0, 0]
 
 
-def target_image(targets: Targets, index: int) -> Image.Image:
+def target_image(targets: Targets, index: int) -> Tensor:
     """Without ObjectNet's red border, which a crop ratio of 1 would keep."""
-    image = read_image(targets.file(index))
-    if min(image.size) > 2 * BORDER and image.getpixel((0, 0)) == RED:
-        is_red = (np.asarray(image) == RED).all(2)
+    pixels = read_pixels(targets.file(index))
+    if min(pixels.shape[1:]) > 2 * BORDER and pixels[:, 0, 0].tolist() == RED:
+        is_red = (pixels.permute(1, 2, 0).numpy() == RED).all(2)
         is_red[BORDER:-BORDER, BORDER:-BORDER] = True
         if is_red.all():
-            return image.crop((BORDER, BORDER, image.width - BORDER, image.height - BORDER))
-    return image
+            return pixels[:, BORDER:-BORDER, BORDER:-BORDER]
+    return pixels
 
 
 def logits_of(model: Classifier, features: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
 
 
 def feature_batches(
-    model: Classifier, image: Callable[[int], Image.Image], count: int, settings: VisdaSettings, title: str
+    model: Classifier, image: Callable[[int], Tensor], count: int, settings: VisdaSettings, title: str
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """This rank's share, as image indices and their (batch, width) features."""
 

@@ -83,7 +83,7 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
 
     statistics = SourceStatistics.empty(len(images), len(model.class_names), model.head.in_features, model.device)
     slots = np.random.default_rng(0).permutation(len(images))
-    for indices, features in feature_batches(model, images.image, len(images), settings, "Reading the source"):
+    for indices, features in feature_batches(model, images.pixels, len(images), settings, "Reading the source"):
         classes = torch.tensor([labels[images.label(index)] for index in indices], device=model.device)
         statistics.add(features, classes, torch.from_numpy(slots[indices]).to(model.device))
     arrays: dict[str, Any] = {name: ranks.total(part).cpu().numpy() for name, part in statistics._asdict().items()}

@@ -98,18 +98,3 @@ def read_image(source: Path | bytes, name: object = None) -> Image.Image:
 def to_tensor(image: Image.Image) -> Tensor:
     """uint8 (3, height, width)."""
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-
-
-def centre_crop(image: Image.Image, size: tuple[int, int], crop_ratio: float) -> Tensor:
-    """The evaluation view: bicubic, so that the crop spans `crop_ratio` of the tighter side."""
-    height, width = size
-    covered = int(height / crop_ratio), int(width / crop_ratio)
-    scale = max(covered[0] / image.height, covered[1] / image.width)
-    rows, columns = max(covered[0], int(image.height * scale)), max(covered[1], int(image.width * scale))
-    top, left = round((rows - height) / 2), round((columns - width) / 2)
-    down, across = image.height / rows, image.width / columns
-    # Only the crop is rendered, so a very long image costs no more than a square one.
-    right, bottom = min(image.width, (left + width) * across), min(image.height, (top + height) * down)
-    return to_tensor(
-        image.resize((width, height), Image.Resampling.BICUBIC, (left * across, top * down, right, bottom))
-    )

@@ -1,5 +1,6 @@
 """Images as uint8 (3, height, width) tensors, for the pipelines whose speed is bound by decoding and resizing."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from beit_adapt.data.images import UPRIGHT, as_shown, opened, orientation, to_te
 from beit_adapt.models.architectures import Size
 
 PNG_ORIENTATION_MARKS = (b"eXIf", b"type exif", b"adobe.xmp")
+MAX_CROPS_LONG = 8
 
 
 def _decoded(header: Image.Image) -> np.ndarray | None:
@@ -50,6 +52,18 @@ def resize_pixels(pixels: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
         return pixels
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # `pixels[None]` would not count as channels-last
     return F.interpolate(batch, size, mode=mode, antialias=True)[0]
+
+
+def centre_crop(pixels: Tensor, size: Size, crop_ratio: float) -> Tensor:
+    """The evaluation view: bicubic, so that the crop spans `crop_ratio` of the tighter side."""
+    covered = [int(side / crop_ratio) for side in size]
+    scale = max(wanted / side for wanted, side in zip(covered, pixels.shape[1:], strict=True))
+    # A very long image loses its ends first, or a strip of one pixel's height would grow without bound.
+    ends = [max(0, side - math.ceil(MAX_CROPS_LONG * max(covered) / scale)) // 2 for side in pixels.shape[1:]]
+    pixels = pixels[:, ends[0] : -ends[0] or None, ends[1] : -ends[1] or None]
+    rows, columns = (max(wanted, int(side * scale)) for wanted, side in zip(covered, pixels.shape[1:], strict=True))
+    top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
+    return resize_pixels(pixels, (rows, columns), "bicubic")[:, top : top + size[0], left : left + size[1]]
 
 
 def to_image(pixels: Tensor) -> Image.Image:

@@ -129,7 +129,7 @@ def test_objectnets_red_border_is_cut(real_data):
     targets = Targets(real_data / "objectnet", sorted(os.listdir(real_data / "objectnet")), None)
     for index in range(2):
         width, height = Image.open(targets.file(index)).size
-        assert target_image(targets, index).size == (width - 4, height - 4)
+        assert target_image(targets, index).shape == (3, height - 4, width - 4)
 
 
 @pytest.mark.data

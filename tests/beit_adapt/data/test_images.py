@@ -11,7 +11,8 @@ from torchvision import transforms
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.colour import BRIGHTNESS, CONTRAST, SATURATION, apply_changes, draw_changes
-from beit_adapt.data.images import centre_crop, read_image, upright_size
+from beit_adapt.data.images import read_image, to_tensor, upright_size
+from beit_adapt.data.pixels import centre_crop
 from beit_adapt.errors import DamagedImage, UserError
 from tests.support import noise, save
 
@@ -102,7 +103,16 @@ def test_centre_crop_is_torchvisions(size):
     image = Image.fromarray(noise(*size))
     resized = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image)
     expected = transforms.PILToTensor()(transforms.CenterCrop(224)(resized))
-    assert (centre_crop(image, (224, 224), 0.875).int() - expected).abs().float().mean() < 0.5  # rounding alone
+    found = centre_crop(to_tensor(image), (224, 224), 0.875)
+    assert (found.int() - expected).abs().float().mean() < 0.5  # rounding alone
+
+
+@pytest.mark.parametrize("upright", [False, True])
+def test_centre_crop_of_a_strip_too_long_to_resize_whole(upright):
+    strip = torch.zeros(3, 1, 2_000_001, dtype=torch.uint8)
+    strip[..., 999_998:1_000_003] = 200
+    found = centre_crop(strip.mT if upright else strip, (224, 224), 0.875)
+    assert found.shape == (3, 224, 224) and found.unique().tolist() == [200]
 
 
 def test_jitter_changes_both_views_alike_and_each_image_differently():
