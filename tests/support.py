@@ -63,6 +63,10 @@ def last_state(run):
     return load_file(max((run / "state").glob("step-*")) / "state.safetensors")
 
 
+def mean_gradient(run):
+    return torch.cat([part.flatten() for name, part in last_state(run).items() if name.endswith("exp_avg")])
+
+
 def assert_identical(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from beit_adapt import compiling
-from tests.support import cli, last_state, metrics, relative_error
+from tests.support import cli, mean_gradient, metrics, relative_error
 
 
 @pytest.mark.parametrize(
@@ -27,23 +27,15 @@ def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, tr
     compiling.compiled.cache_clear()
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
+    # Gradients are compared. Adam would turn the rounding in those near zero into whole steps.
+    common = "--train.steps 2 --train.lr 1e-12 --train.precision fp32 --train.compile"
     for on in ("false", "true"):
-        cli(
-            trainers[trainer],
-            flags,
-            "--train.steps 2 --train.precision fp32 --train.compile",
-            on,
-            "--out",
-            tmp_path / on,
-        )
+        cli(trainers[trainer], flags, common, on, "--out", tmp_path / on)
     compiling.compiled.cache_clear()
 
     assert counts[-3:] == [len(graphs)] * 3 and graphs  # all within the first micro-batch
     assert not torch._dynamo.utils.counters["graph_break"]
-    plain, traced = (
-        torch.cat([part.flatten() for part in last_state(tmp_path / on).values()]) for on in ("false", "true")
-    )
-    assert relative_error(traced, plain) < 1e-6
+    assert relative_error(mean_gradient(tmp_path / "true"), mean_gradient(tmp_path / "false")) < 1e-5
 
 
 @pytest.mark.gpu
