@@ -34,7 +34,9 @@ def _run_stages(out: Path, seed: int) -> None:
     _command("tokenizer", *recipe, data=out / "shards", out=out / "tokenizer")
     _command("pretrain", *recipe, data=out / "shards", tokenizer=out / "tokenizer", out=out / "pretrain")
     _command("finetune", *recipe, data=objects / "day", backbone=out / "pretrain", out=out / "finetune")
-    _command("visda", model=out / "finetune", list=objects / "dusk.txt", source=objects / "day", out=out / "visda")
+    # So small a model's features move with the light, which makes the feature scores swing from seed to seed.
+    lists = {"list": objects / "dusk.txt", "source": objects / "day"}
+    _command("visda", model=out / "finetune", **lists, score="entropy", out=out / "visda")
     for method in SEGMENTERS:
         data = {"source": scenes / "day", "target": scenes / "dusk", "val": scenes / "dusk_val"}
         _command("uda", *recipe, method=method, backbone=out / "finetune", **data, out=out / method)
