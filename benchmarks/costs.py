@@ -62,5 +62,5 @@ def count_costs(work: Callable[[], object], device: torch.device) -> dict[str, f
             torch.cuda.set_sync_debug_mode("warn")
             work()
             torch.cuda.set_sync_debug_mode("default")
-        costs["host_syncs"] = sum("synchroniz" in str(warning.message) for warning in caught)
+        costs["host_syncs"] = sum("called a synchronizing" in str(warning.message) for warning in caught)
     return costs
