@@ -63,8 +63,10 @@ def last_state(run):
     return load_file(max((run / "state").glob("step-*")) / "state.safetensors")
 
 
-def mean_gradient(run):
-    return torch.cat([part.flatten() for name, part in last_state(run).items() if name.endswith("exp_avg")])
+def joined(state, ending=""):
+    return torch.cat(
+        [value.flatten() for name, value in state.items() if name.endswith(ending) and value.is_floating_point()]
+    )
 
 
 def assert_identical(first, second):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from beit_adapt import compiling
-from tests.support import cli, mean_gradient, metrics, relative_error
+from tests.support import cli, joined, last_state, metrics, relative_error
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,9 @@ def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, tr
 
     assert counts[-3:] == [len(graphs)] * 3 and graphs  # all within the first micro-batch
     assert not torch._dynamo.utils.counters["graph_break"]
-    assert relative_error(mean_gradient(tmp_path / "true"), mean_gradient(tmp_path / "false")) < 1e-5
+    plain, traced = (last_state(tmp_path / on) for on in ("false", "true"))
+    assert relative_error(joined(traced, "exp_avg"), joined(plain, "exp_avg")) < 1e-5
+    assert relative_error(joined(traced), joined(plain)) < 1e-6  # with BatchNorm's statistics
 
 
 @pytest.mark.gpu

@@ -22,6 +22,7 @@ from tests.support import (
     assert_identical,
     cli,
     free_port,
+    joined,
     labelled,
     last_state,
     launched,
@@ -118,12 +119,6 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     ) as nodes:
         assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
     return out
-
-
-def joined(state, ending=""):
-    return torch.cat(
-        [value.flatten() for name, value in state.items() if name.endswith(ending) and value.is_floating_point()]
-    )
 
 
 def check_update(trainer, trainers, out, tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from finetune.task import FinetuneTask
 from tests.support import (
     assert_identical,
     cli,
+    joined,
     last_state,
     metrics,
     refusal,
@@ -165,9 +166,7 @@ def test_fp16_recovers_from_an_overflow_and_saves_its_scale(trainers, tmp_path, 
 def test_clipping_reaches_the_optimiser_unscaled(flags, trainers, tmp_path):
     cli(trainers["pretrain"], flags, "--train.clip 0.001 --train.save_every 1 --train.keep_states 6 --out", tmp_path)
     saved = map(load_file, sorted(tmp_path.glob("state/*/state.safetensors")))
-    norms = (
-        torch.cat([v.flatten() for name, v in state.items() if name.endswith("exp_avg")]).norm() for state in saved
-    )
+    norms = (joined(state, "exp_avg").norm() for state in saved)
     # The first moment after the first step that is taken; fp16 skips some while it finds its scale.
     assert next(filter(None, norms)).item() == pytest.approx(0.1 * 0.001, rel=1e-3)
 
