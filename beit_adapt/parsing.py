@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -72,8 +73,9 @@ class _Help(jsonargparse.DefaultHelpFormatter):
         return _plain_types(super()._expand_help(action))
 
 
+@cache
 def _build_parser(
-    settings_type: type, program: str, summary: str, positionals: Sequence[str], recipes: dict[str, Path]
+    settings_type: type, program: str, summary: str, positionals: tuple[str, ...], recipes: tuple[str, ...]
 ) -> jsonargparse.ArgumentParser:
     jsonargparse.set_parsing_settings(
         docstring_parse_attribute_docstrings=True, config_include_enabled=True, allow_abbrev=False
@@ -106,7 +108,7 @@ def parse_settings(
 ) -> Any:
     """Later files win over earlier ones, and flags win over all files, wherever they stand."""
     recipes = shipped_recipes(stage) if stage else {}
-    parser = _build_parser(settings_type, program, summary, positionals, recipes)
+    parser = _build_parser(settings_type, program, summary, tuple(positionals), tuple(recipes))
     configs_only = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     if recipes:
         configs_only.add_argument("--config", action="append")
