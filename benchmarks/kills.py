@@ -7,34 +7,46 @@ import argparse
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
+from multiprocessing import get_context
 from pathlib import Path
 
-from beit_adapt.cli import run_command
-from beit_adapt.console import show_table
+from beit_adapt.cli import COMMANDS, run_command
+from beit_adapt.console import console, show_table
 from beit_adapt.data.scenes import draw_world
 from beit_adapt.files import require_empty
 from beit_adapt.training.states import States
 
 STEPS_PER_KILL = 8
 LONGEST_WAIT = 0.3
+# Each start is a new process, forked from one that has only imported the trainers. That saves most of its time.
+PROCESSES = get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [command.function.partition(":")[0] for command in COMMANDS.values() if command.recipes]
+)
+
+
+def run_quietly(arguments: list[str]) -> None:
+    console.quiet = True
+    run_command(arguments)
 
 
 def kill_once(arguments: list[str], run: Path, kills_so_far: int, rng: random.Random) -> bool:
     """Start the command and kill it while it trains: every other time, during a save. Returns whether one was cut."""
     states = States(run / "state")
     reached = max(states.steps(), default=0)
-    process = subprocess.Popen([sys.executable, "-m", "beit_adapt", *arguments], stdout=subprocess.DEVNULL)
-    while max(states.steps(), default=0) == reached and process.poll() is None:
+    process = PROCESSES.Process(target=run_quietly, args=[arguments])
+    process.start()
+    while max(states.steps(), default=0) == reached and process.is_alive():
         time.sleep(0.002)
     time.sleep(rng.uniform(0, LONGEST_WAIT) * rng.random())
-    while kills_so_far % 2 and not any(states.folder.glob(".partial-*")) and process.poll() is None:
+    while kills_so_far % 2 and not any(states.folder.glob(".partial-*")) and process.is_alive():
         time.sleep(0.0005)
     process.kill()
-    if process.wait() != -signal.SIGKILL:
-        raise RuntimeError(f"The run ended with status {process.returncode} before it was killed.")
+    process.join()
+    if process.exitcode != -signal.SIGKILL:
+        raise RuntimeError(f"The run ended with status {process.exitcode} before it was killed.")
     return any(states.folder.glob(".partial-*"))
 
 
