@@ -4,5 +4,5 @@ drop_path: 0.0
 jitter: 0.1
 min_crop_scale: 0.6
 train:
-  steps: 250
+  steps: 150
   micro_batch_size: 16

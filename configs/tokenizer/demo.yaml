@@ -2,6 +2,6 @@
 __include__: tiny.yaml
 min_crop_scale: 0.15
 train:
-  steps: 200
+  steps: 120
   batch_size: 16
   micro_batch_size: 16

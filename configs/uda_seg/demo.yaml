@@ -3,5 +3,5 @@ __include__: tiny.yaml
 source_size: 64
 drop_path: 0.0
 train:
-  steps: 250
+  steps: 200
   micro_batch_size: 4
