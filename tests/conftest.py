@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,10 +7,13 @@ import torch
 from hypothesis import settings
 
 from beit_adapt.data.scenes import draw_world
+from beit_adapt.training.loop import Trainer
 from tests.support import cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # with torch loaded, the usual 700 takes a tenth of the time of tracing a model
 
 DATA_VARIABLE = "BEIT_ADAPT_TEST_DATA"
 
@@ -29,6 +33,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_reports(monkeypatch):
+    """Drawing one takes longer than a tiny run."""
+    monkeypatch.setattr(Trainer, "report", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="session")

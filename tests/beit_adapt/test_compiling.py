@@ -4,6 +4,8 @@ import torch
 from beit_adapt import compiling
 from tests.support import cli, joined, last_state, metrics, relative_error
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 @pytest.mark.parametrize(
     ("trainer", "flags"),

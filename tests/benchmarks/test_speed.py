@@ -43,6 +43,7 @@ def test_a_step_never_waits_for_the_host(name, flags, trainers, tmp_path):
 
 def test_the_benchmark_writes_both_sides_and_their_ratio(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "describe_machine", dict)
+    monkeypatch.setattr(speed, "USUAL_SECONDS", 0)
     monkeypatch.setattr(speed, "in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(speed.console, "quiet", False)  # put back afterwards
     speed.main(["--out", str(tmp_path), "--only", "segmentation_input", "help"])

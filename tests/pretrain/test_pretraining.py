@@ -14,6 +14,7 @@ from beit_adapt.models.vit import ViT
 from pretrain import tokenizer_files
 from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
+from pretrain.tokenizer import Tokenizer
 from pretrain.tokenizer_files import open_tokenizer
 from pretrain.views import model_view, tokenizer_view
 from tests.support import Payload, cli, metrics, noise, refusal, served, settings_for
@@ -109,13 +110,21 @@ def test_openais_files_are_fetched_once(openai_files, trainers, tmp_path, monkey
 
 
 @pytest.mark.data
-def test_full_size_beit_overfits_one_batch(real_data, tmp_path, monkeypatch, capsys):
+def test_full_size_beit_overfits_one_batch(real_data, without_reports, tmp_path, monkeypatch, capsys):
     torch.save(dall_e.Encoder(), tmp_path / "encoder.pkl")
     cli("shard", real_data / "imagenet/images", "--out", tmp_path / "shards")
     sample, fixed = PretrainTask.sample, {}
     monkeypatch.setattr(
         PretrainTask, "sample", lambda task, position: fixed.setdefault("sample", sample(task, position))
     )
+    features, fixed_features = Tokenizer.features, []
+
+    def features_once(tokenizer, mapped):
+        if not fixed_features:
+            fixed_features.append(features(tokenizer, mapped))
+        return fixed_features[0]
+
+    monkeypatch.setattr(Tokenizer, "features", features_once)  # the image never changes
     monkeypatch.setattr("pretrain.unlabelled_task.MAX_TRAINING_IMAGES_SCORED", 1)
     flags = "--jitter 0 --drop_path 0 --train.batch_size 1 --train.lr_batch_size null"
     # Masked patches differ only through the position table, which starts at zero and has to move by whole units.

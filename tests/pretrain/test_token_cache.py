@@ -11,6 +11,8 @@ from pretrain.task import PretrainTask
 from pretrain.views import View, recoloured
 from tests.support import assert_identical, cli, last_state, refusal, run_until, settings_for
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 @pytest.fixture
 def flags(trainers, world, tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from uda_seg.layouts import ImageSplit
 from uda_seg.masks import Coding
 from uda_seg.rare_classes import RareClassSampler, class_weights
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 def test_rare_classes_are_drawn_by_daformers_rule():
     area = 1914 * 1052

@@ -18,7 +18,7 @@ from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import build_network
 from tests.support import ROOT, cli, randomized, refusal
 
-BEIT = replace(ARCHITECTURES["beit_tiny"], depth=2, relative_positions="per_block")
+BEIT = replace(ARCHITECTURES["beit_tiny"], depth=1, relative_positions="per_block")
 DINOV2 = replace(ARCHITECTURES["dinov2_s"], depth=1, width=48, mlp_width=96, grid=(4, 4))
 MIT = MiTConfig(depths=(1, 1, 1, 1), widths=(8, 16, 40, 64))
 MODELS = {

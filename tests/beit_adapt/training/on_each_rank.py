@@ -17,14 +17,14 @@ from beit_adapt.cli import run_command
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.training.loop import Trainer
 
-take_step = Trainer.take_step
+take_step, report = Trainer.take_step, Trainer.report
 
 
 def unreachable():
     raise UserError("The shard could not be fetched.")
 
 
-def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False):
+def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
@@ -36,6 +36,8 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False):
         if is_last_rank and only_sky:
             batches = (batch | {"labels": batch["labels"] * 0} for batch in batches)
         take_step(trainer, engine, phase, batches)
+        if trainer.step not in (stop_at, trainer.task.steps):
+            return
         modules = trainer.task.modules().items()
         tensors = {
             f"{part}/{name}": value.contiguous()
@@ -44,7 +46,7 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False):
         }
         save_file(tensors, f"{trainer.folder.path}.rank{ranks.rank()}")
 
-    Trainer.take_step = observed
+    Trainer.take_step, Trainer.report = observed, report if reports else lambda *_, **__: None
     with suppress(Stopped if fail_at is None else UserError):
         run_command(arguments)
 

@@ -45,7 +45,10 @@ COMBINATIONS = {
     for method, hrda, mic in product(("daformer", "cdac"), ("false", "true"), ("false", "true"))
 }
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process"),
+    pytest.mark.usefixtures("without_reports"),
+]
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -81,10 +84,10 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
             job(f"{name}_step", trainers[name], FP32, stop_at=1)
             job(f"{name}_halfway", trainers[name], FP32, stop_at=3)
             run_until(3, monkeypatch, trainers[name], FP32, "--out", out / f"{name}_continued")
-            job(f"{name}_continued", trainers[name], FP32, val.get(name, []))
+            job(f"{name}_continued", trainers[name], FP32, val.get(name, []), reports=True)
     for stage in (1, 2):
         job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", stop_at=3)
-        job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
+        job(f"zero{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", reports=True)
     for name, flags in COMBINATIONS.items():
         job(name, trainers["uda"], FP32, flags, stop_at=1)
         job(name, trainers["uda"], FP32, flags)
@@ -97,7 +100,7 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
         job(name, trainers["finetune"], "--data", shards, "--val", shards)
     write_tar(out / "corrupt.tar", labelled(range(12)) | {"3.png": b"not an image"})
     job("corrupt", trainers["finetune"], "--data", out / "corrupt.tar")
-    job("cut_off", trainers["pretrain"], fail_at=3)
+    job("cut_off", trainers["pretrain"], fail_at=3, reports=True)
     job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
     for stage in (0, 2):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)

@@ -31,6 +31,8 @@ from tests.support import (
 from uda_seg.step import AdaptationStep
 from uda_seg.task import AdaptationTask
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 def spoil_steps(steps, monkeypatch):
     """NaN goes in with the images, so it also reaches BatchNorm."""
