@@ -18,6 +18,11 @@ gc.set_threshold(100_000)  # with torch loaded, the usual 700 takes a tenth of t
 DATA_VARIABLE = "BEIT_ADAPT_TEST_DATA"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no process is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name != "test_pipeline.py")
+
+
 def pytest_runtest_setup(item):
     if any(map(item.get_closest_marker, ("data", "download"))) and not os.environ.get(DATA_VARIABLE):
         pytest.skip(f"${DATA_VARIABLE} is not set")
