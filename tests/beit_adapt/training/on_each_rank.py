@@ -36,7 +36,7 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
         if is_last_rank and only_sky:
             batches = (batch | {"labels": batch["labels"] * 0} for batch in batches)
         take_step(trainer, engine, phase, batches)
-        if trainer.step not in (stop_at, trainer.task.steps):
+        if trainer.step not in (stop_at, fail_at, trainer.task.steps):
             return
         modules = trainer.task.modules().items()
         tensors = {
