@@ -31,6 +31,8 @@ def join(device: torch.device) -> None:
     else:
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if count() == 1:  # or NCCL warns. One of several ranks may be leaving on an error, and would wait for the others
+        atexit.register(dist.destroy_process_group)
 
 
 def rank() -> int:

@@ -116,7 +116,9 @@ class Scoring(Workload):
     def baseline(self) -> Step:
         model = timm.create_model("beit_base_patch16_224").to(self.device).eval()
         images = ImageFolder(self.folder / "photos", timm.data.create_transform(224, interpolation="bicubic"))
-        options = {"num_workers": pick_workers(None, self.device), "pin_memory": self.device.type == "cuda"}
+        workers = pick_workers(None, self.device)
+        options = {"num_workers": workers, "pin_memory": self.device.type == "cuda"}
+        options["multiprocessing_context"] = "fork" if workers else None  # this process's default is the slow spawn
         loader = DataLoader(ConcatDataset([images] * PHOTO_PASSES), self.settings.batch_size, **options)
 
         def score() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +16,7 @@ from openset_eval.settings import VisdaSettings
 
 BORDER = 2
 RED = [255, 0, 0]
+BATCHES_PER_CHECK = 100  # each check waits for the GPU
 
 
 def target_image(targets: Targets, index: int) -> Tensor:
@@ -44,8 +44,8 @@ def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
 
 def feature_batches(
     model: Classifier, image: Callable[[int], Tensor], count: int, settings: VisdaSettings, title: str
-) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """This rank's share, as image indices and their (batch, width) features."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's share, as image indices and their (batch, width) features. Both stay on the device."""
 
     def sample(index: int) -> dict[str, object]:
         return {
@@ -54,8 +54,13 @@ def feature_batches(
         }
 
     workers = pick_workers(settings.workers, model.device)
-    for batch in evaluation_batches(sample, count, settings.batch_size, workers, model.device, title):
+    batches = evaluation_batches(sample, count, settings.batch_size, workers, model.device, title)
+    finite = torch.ones((), dtype=torch.bool, device=model.device)
+    for number, batch in enumerate(batches):
         features = model.embed(model.normalize(batch["image"])).float()
-        if not features.isfinite().all():
-            raise UserError("The model's features are not finite. Check its weights, or try --precision fp32.")
-        yield batch["index"].cpu().numpy(), features
+        finite &= features.isfinite().all()
+        if number % BATCHES_PER_CHECK == 0 and not finite:
+            break
+        yield batch["index"], features
+    if not finite:
+        raise UserError("The model's features are not finite. Check its weights, or try --precision fp32.")

@@ -28,16 +28,15 @@ def predict(
     model: Classifier, targets: Targets, settings: VisdaSettings, feature_scores: FeatureScores | None = None
 ) -> Predictions:
     known, count = len(model.class_names), len(targets.paths)
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    parts: dict[str, list[Tensor]] = defaultdict(list)
     for indices, features in feature_batches(model, partial(target_image, targets), count, settings, "Scoring"):
         logits = logits_of(model, features)
         values = logit_scores(logits, known) | (feature_scores(features) if feature_scores else {})
-        parts["index"].append(indices)
-        values |= {"class": logits[:, :known].argmax(1)} | ({"features": features} if settings.adapt else {})
-        for name, value in values.items():
-            parts[name].append(value.cpu().numpy())
+        values |= {"index": indices, "class": logits[:, :known].argmax(1)}
+        for name, value in (values | ({"features": features.cpu()} if settings.adapt else {})).items():
+            parts[name].append(value)
 
-    shares = ranks.gathered({name: np.concatenate(batches) for name, batches in parts.items()})
+    shares = ranks.gathered({name: torch.cat(batches).cpu().numpy() for name, batches in parts.items()})
     columns = {name: np.concatenate([share[name] for share in shares if share]) for name in shares[0]}
     order = columns.pop("index").argsort()
     columns = {name: column[order] for name, column in columns.items()}

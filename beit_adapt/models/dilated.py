@@ -1,6 +1,7 @@
-"""A dilated depthwise convolution that is also fast on a CPU, where torch's own is up to a hundred times slower."""
+"""A fast dilated depthwise convolution. For channels-last maps, torch has only slow ones, on a CPU and on a GPU."""
 
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,22 +12,22 @@ from torch.nn.grad import conv2d_weight
 from beit_adapt.models.backbone import at_autocast
 
 
-def _places(length: int, dilation: int) -> Tensor:
+def _places(length: int, dilation: int, device: torch.device) -> Tensor:
     """Where each position of an axis goes: those `dilation` apart become neighbours, with a gap after each run."""
-    runs = torch.arange(length) % dilation
+    runs = torch.arange(length, device=device) % dilation
     return runs.argsort(stable=True).argsort() + runs
 
 
 class _Tiling:
     """Lays a map's d x d interleaved sub-grids side by side, with zeros between. There the dilation is 1."""
 
-    def __init__(self, batch: int, height: int, width: int, dilation: int) -> None:
+    def __init__(self, batch: int, height: int, width: int, dilation: int, device: torch.device) -> None:
         rows, columns = (side + min(side, dilation) - 1 for side in (height, width))
         self.plain, self.tiled = (batch, height, width), (batch, rows, columns)
-        down = torch.arange(batch)[:, None] * rows + _places(height, dilation)
-        self.places = (down[..., None] * columns + _places(width, dilation)).flatten()
+        down = torch.arange(batch, device=device)[:, None] * rows + _places(height, dilation, device)
+        self.places = (down[..., None] * columns + _places(width, dilation, device)).flatten()
         filled, self.origins = self.places.sort()
-        self.starts = torch.searchsorted(filled, torch.arange(batch * rows * columns))
+        self.starts = torch.searchsorted(filled, torch.arange(batch * rows * columns, device=device))
 
     def spread(self, feature_map: Tensor) -> Tensor:
         """Each place is the sum of one pixel or, in a gap, of none."""
@@ -59,12 +60,25 @@ class _OnTiles(torch.autograd.Function):
         return tiling.gather(F.conv2d(tiles, weight.flip(2, 3), None, **options)), of_weight, None
 
 
+def _shifted_sum(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+    """Nine shifted copies, each with its weight, which the compiler makes into one kernel."""
+    height, width = x.shape[-2:]
+    padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, *[dilation] * 4))
+    terms = [
+        padded.narrow(1, row * dilation, height).narrow(2, column * dilation, width) * weight[:, 0, row, column]
+        for row, column in product(range(3), repeat=2)
+    ]
+    return sum(terms[1:], terms[0]).to(x.dtype).permute(0, 3, 1, 2)
+
+
 class DilatedDepthwise(nn.Conv2d):
     def __init__(self, channels: int, dilation: int) -> None:
         super().__init__(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():
             return super().forward(x)
-        tiling = _tiling(len(x), *x.shape[-2:], self.dilation[0])
+        if torch.compiler.is_compiling():
+            return _shifted_sum(at_autocast(x), self.weight, self.dilation[0])
+        tiling = _tiling(len(x), *x.shape[-2:], self.dilation[0], x.device)
         return _OnTiles.apply(at_autocast(x), at_autocast(self.weight), tiling)

@@ -19,6 +19,8 @@ from beit_adapt.packing import PackedWeights
 from benchmarks.released_step import as_released
 from tests.support import randomized, relative_error
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
 
 def assert_same(ours, plain, inputs, parameters=()):
     leaves = [inputs.requires_grad_(), *parameters]
@@ -30,9 +32,13 @@ def assert_same(ours, plain, inputs, parameters=()):
 
 @pytest.mark.parametrize("size", [(23, 40), (5, 18), (1, 1)])
 @pytest.mark.parametrize("dilation", [6, 12, 18])
-def test_the_tiled_convolution_is_the_dilated_one(dilation, size):
-    layer = DilatedDepthwise(5, dilation).double()
-    assert_same(layer, partial(nn.Conv2d.forward, layer), torch.randn(2, 5, *size).double(), layer.parameters())
+@pytest.mark.parametrize("compiling", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_tiles_and_shifts_give_the_dilated_convolution(device, compiling, dilation, size, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    layer = DilatedDepthwise(5, dilation).to(device, torch.float64)
+    inputs = torch.randn(2, 5, *size).to(layer.weight)
+    assert_same(layer, partial(nn.Conv2d.forward, layer), inputs, layer.parameters())
 
 
 @pytest.mark.parametrize("make", [Pointwise, Doubling, partial(Patchwise, side=4)])
@@ -71,7 +77,7 @@ def test_packed_weights_give_the_same_products(bias):
     assert torch.equal(exact, layer(inputs)) and relative_error(packed.float(), exact) < 0.01
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_head_under_autocast(device):
     config = ModelConfig(ARCHITECTURES["beit_tiny"], (64, 64), SegmentHeadConfig(channels=16), ("a", "b"))
     model, images = randomized(build_network(config)).to(device), torch.rand(2, 3, 80, 112, device=device)
