@@ -26,7 +26,7 @@ from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from openset_eval.adaptation import adapt
-from openset_eval.features import feature_batches, known_head, logits_of, target_image
+from openset_eval.features import FOR_ADAPTATION, feature_batches, known_head, logits_of, target_image
 from openset_eval.lists import Targets, read_list
 from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
@@ -63,7 +63,8 @@ def features_of(model: Classifier, targets: Targets, disturb: Disturbance, setti
     def image(index: int) -> Tensor:
         return to_tensor(disturb(to_image(target_image(targets, index))))
 
-    return torch.cat([part for _, part in feature_batches(model, image, len(targets.paths), settings, "Scoring")])
+    batches = feature_batches(model, image, len(targets.paths), settings, "Scoring", FOR_ADAPTATION)
+    return torch.cat([part for _, part in batches])
 
 
 def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -82,10 +83,10 @@ def accuracies(settings: VisdaSettings, disturbances: list[str]) -> dict[str, li
         head = known_head(model)
         scorer = FeatureScores(source_statistics(model, settings.source, settings), *head)
         shifted = {name: features_of(model, targets, DISTURBANCES[name], settings) for name in disturbances}
-        scores = {name: scorer(features)["mahalanobis"].cpu().numpy() for name, features in shifted.items()}
-    for name, features in shifted.items():
-        before = logits_of(model, features)[:, :classes].argmax(1).cpu().numpy()
-        after, _ = adapt(features, *head, before, scores[name], settings.adaptation)
+        scores = {name: scorer(views[:, 0])["mahalanobis"].cpu().numpy() for name, views in shifted.items()}
+    for name, views in shifted.items():
+        before = logits_of(model, features := views[:, 0])[:, :classes].argmax(1).cpu().numpy()
+        after, _ = adapt(views.half(), *head, before, scores[name], settings.adaptation)
         truth = targets.labels[known]
         guesses = before[known], after[known], with_labels(features.cpu().numpy()[known], truth)
         found[name] = [100 * float((guess == truth).mean()) for guess in guesses]

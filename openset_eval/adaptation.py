@@ -1,6 +1,6 @@
 """Label-free adaptation: the class decision is refitted to how the target's own features cluster.
 
-The network stays frozen, so this needs no second pass over the images and leaves the unknown score as it is.
+The network stays frozen, so the unknown score is left as it is. Each image comes in several views.
 """
 
 import math
@@ -19,6 +19,8 @@ SHARPNESS = 3.0
 NEIGHBOUR_SAY, SIZE_SAY, BIAS_SAY = 0.5, 0.3, 0.3
 # A prototype made of this many images' weight gets half of its say.
 HALF_TRUST_MASS = 1.0
+# In units of the mean variance between views. The more there is, the less `_steadied` changes the features.
+SHRINKAGE = 3.0
 MAX_GROUP = 50_000
 ROWS_AT_ONCE = 2048
 
@@ -32,6 +34,16 @@ def _standardised(values: Tensor) -> Tensor:
     """On one scale, however confident the model is."""
     centred = values - values.mean(1, keepdim=True)
     return centred / centred.std().clamp(min=1e-12)
+
+
+def _steadied(views: Tensor) -> Tensor:
+    """The views' mean, with less say for directions in which one image's views differ: those do not tell classes."""
+    means = views.mean(1)
+    deviations = (views - means[:, None]).flatten(0, 1)
+    scatter = deviations.T @ deviations
+    scatter /= scatter.diagonal().mean().clamp(min=1e-12)
+    scatter.diagonal().add_(SHRINKAGE)
+    return (means - means.mean(0)) @ torch.linalg.cholesky(scatter).inverse().T
 
 
 def _neighbours(unit: Tensor, count: int) -> Tensor:
@@ -83,15 +95,30 @@ def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: A
     return torch.where(first == second, first, logits.argmax(1))
 
 
-def _variety(classes: np.ndarray) -> float:
+def _variety(classes: Tensor) -> float:
     """The effective number of classes in use."""
-    shares = np.unique(classes, return_counts=True)[1] / len(classes)
-    return math.exp(-(shares * np.log(shares)).sum())
+    shares = classes.unique(return_counts=True)[1].double() / len(classes)
+    return math.exp(-(shares * shares.log()).sum())
 
 
-def _objection(before: np.ndarray, after: np.ndarray, margins: np.ndarray, unknown_scores: np.ndarray) -> str | None:
-    confident = (margins >= np.median(margins)) & (unknown_scores <= np.median(unknown_scores))
-    if (before != after)[confident].sum() > MAX_CONFIDENT_FLIPS * confident.sum():
+def _overturns(before: Tensor, after: Tensor, confident: Tensor) -> bool:
+    return bool((before != after)[confident].sum() > MAX_CONFIDENT_FLIPS * confident.sum())
+
+
+def _adapt_group(
+    views: Tensor, weight: Tensor, bias: Tensor, unknown_scores: Tensor, settings: AdaptSettings
+) -> tuple[Tensor, Tensor]:
+    """The adapted classes, and which images the source model was sure of."""
+    logits = F.linear(views, weight, bias)  # (images, views, classes)
+    classes, margins = logits.argmax(2), -logits[:, 0].topk(2).values.diff()[:, 0]
+    confident = (margins >= margins.median()) & (unknown_scores <= unknown_scores.median())
+    # A model may fail at another scale, or its classes may change in a mirror.
+    sound = [view for view in range(views.shape[1]) if not _overturns(classes[:, 0], classes[:, view], confident)]
+    return _refit(_steadied(views[:, sound]), logits[:, sound].mean(1), unknown_scores, settings), confident
+
+
+def _objection(before: Tensor, after: Tensor, confident: Tensor) -> str | None:
+    if _overturns(before, after, confident):
         return "it overturned predictions that the source model was sure of"
     if _variety(after) < MIN_VARIETY * _variety(before):
         return "it crowded the images into fewer classes"
@@ -99,28 +126,31 @@ def _objection(before: np.ndarray, after: np.ndarray, margins: np.ndarray, unkno
 
 
 def adapt(
-    features: Tensor,
+    views: Tensor,
     weight: Tensor,
     bias: Tensor,
-    before: np.ndarray,
+    classes: np.ndarray,
     unknown_scores: np.ndarray,
     settings: AdaptSettings,
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The adapted classes, and an account of what happened. `weight` and `bias` are the known classes' head."""
-    after, margins = before.copy(), np.zeros(len(before))
+    """The adapted classes, and an account of what happened.
+
+    `views` are (images, views, width) features, the plain view first. `weight` and `bias` are the known classes' head.
+    """
+    before = torch.from_numpy(classes)
+    after, confident = before.clone(), torch.zeros(len(before), dtype=torch.bool)
     objection: str | None = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
     if len(before) >= MIN_IMAGES_PER_CLASS * _variety(before):
         # Random groups of bounded size keep time and memory linear in the target.
         shuffled = np.random.default_rng(0).permutation(len(before))
         for group in np.array_split(shuffled, math.ceil(len(before) / MAX_GROUP)):
-            members = features[group].to(weight)
-            logits = F.linear(members, weight, bias)
             scores = torch.from_numpy(unknown_scores[group]).to(weight.device)
-            after[group] = _refit(members, logits, scores, settings).cpu().numpy()
-            margins[group] = -logits.topk(2).values.diff()[:, 0].cpu().numpy()
-        objection = _objection(before, after, margins, unknown_scores)
+            found = _adapt_group(views[group].to(weight), weight, bias, scores, settings)
+            after[group], confident[group] = (part.cpu() for part in found)
+        objection = _objection(before, after, confident)
     if objection:
         say(f"Adaptation was not used, because {objection}. The adapted predictions are the source model's.")
-        return before, {"used": False, "reason": objection}
-    say(f"Adaptation changed {(before != after).sum():,} of {len(before):,} predictions.")
-    return after, {"used": True, "changed": int((before != after).sum())}
+        return classes, {"used": False, "reason": objection}
+    changed = int((before != after).sum())
+    say(f"Adaptation changed {changed:,} of {len(before):,} predictions.")
+    return after.numpy(), {"used": True, "changed": changed}

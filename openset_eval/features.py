@@ -1,6 +1,7 @@
-"""One forward pass over a set of images."""
+"""A classifier's features for a set of images."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import pick_workers
+from beit_adapt.models.architectures import ViTConfig
 from beit_adapt.models.networks import Classifier
 from openset_eval.lists import Targets
 from openset_eval.settings import VisdaSettings
@@ -17,6 +19,26 @@ from openset_eval.settings import VisdaSettings
 BORDER = 2
 RED = [255, 0, 0]
 BATCHES_PER_CHECK = 100  # each check waits for the GPU
+
+
+class View(NamedTuple):
+    """The usual centre crop, at `scale` times the model's resolution."""
+
+    scale: float = 1.0
+    mirrored: bool = False
+
+    def __call__(self, pixels: Tensor, model: Classifier) -> Tensor:
+        size, shape = model.config.image_size, model.config.architecture
+        assert isinstance(shape, ViTConfig)
+        if self.scale != 1:
+            rows, columns = (max(1, round(self.scale * side / shape.patch_size)) for side in size)
+            size = rows * shape.patch_size, columns * shape.patch_size
+        crop = centre_crop(pixels, size, model.head_config.crop_ratio)
+        return crop.flip(2) if self.mirrored else crop
+
+
+PLAIN = (View(),)
+FOR_ADAPTATION = (*PLAIN, View(0.75), View(1.25, mirrored=True))
 
 
 def target_image(targets: Targets, index: int) -> Tensor:
@@ -43,21 +65,24 @@ def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
 
 
 def feature_batches(
-    model: Classifier, image: Callable[[int], Tensor], count: int, settings: VisdaSettings, title: str
+    model: Classifier,
+    image: Callable[[int], Tensor],
+    count: int,
+    settings: VisdaSettings,
+    title: str,
+    views: Sequence[View] = PLAIN,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """This rank's share, as image indices and their (batch, width) features. Both stay on the device."""
+    """This rank's share, as image indices and their (batch, views, width) features. Both stay on the device."""
 
     def sample(index: int) -> dict[str, object]:
-        return {
-            "image": centre_crop(image(index), model.config.image_size, model.head_config.crop_ratio),
-            "index": index,
-        }
+        pixels = image(index)
+        return {"index": index, **{str(view): view(pixels, model) for view in views}}
 
     workers = pick_workers(settings.workers, model.device)
     batches = evaluation_batches(sample, count, settings.batch_size, workers, model.device, title)
     finite = torch.ones((), dtype=torch.bool, device=model.device)
     for number, batch in enumerate(batches):
-        features = model.embed(model.normalize(batch["image"])).float()
+        features = torch.stack([model.embed(model.normalize(batch[str(view)])).float() for view in views], dim=1)
         finite &= features.isfinite().all()
         if number % BATCHES_PER_CHECK == 0 and not finite:
             break

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from beit_adapt import ranks
 from beit_adapt.models.networks import Classifier
-from openset_eval.features import feature_batches, logits_of, target_image
+from openset_eval.features import FOR_ADAPTATION, PLAIN, feature_batches, logits_of, target_image
 from openset_eval.lists import Targets
 from openset_eval.scores import FeatureScores, logit_scores
 from openset_eval.settings import VisdaSettings
@@ -21,7 +21,7 @@ class Predictions(NamedTuple):
     """Always a known class."""
     scores: dict[str, np.ndarray]
     features: Tensor | None
-    """Kept only for adaptation."""
+    """(images, views, width), kept only for adaptation. They come out of a norm, so fp16 holds them."""
 
 
 def predict(
@@ -29,11 +29,12 @@ def predict(
 ) -> Predictions:
     known, count = len(model.class_names), len(targets.paths)
     parts: dict[str, list[Tensor]] = defaultdict(list)
-    for indices, features in feature_batches(model, partial(target_image, targets), count, settings, "Scoring"):
-        logits = logits_of(model, features)
-        values = logit_scores(logits, known) | (feature_scores(features) if feature_scores else {})
+    image, views = partial(target_image, targets), FOR_ADAPTATION if settings.adapt else PLAIN
+    for indices, features in feature_batches(model, image, count, settings, "Scoring", views):
+        logits = logits_of(model, plain := features[:, 0])
+        values = logit_scores(logits, known) | (feature_scores(plain) if feature_scores else {})
         values |= {"index": indices, "class": logits[:, :known].argmax(1)}
-        for name, value in (values | ({"features": features.cpu()} if settings.adapt else {})).items():
+        for name, value in (values | ({"features": features.half().cpu()} if settings.adapt else {})).items():
             parts[name].append(value)
 
     shares = ranks.gathered({name: torch.cat(batches).cpu().numpy() for name, batches in parts.items()})

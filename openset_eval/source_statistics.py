@@ -85,7 +85,7 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
     slots = torch.from_numpy(np.random.default_rng(0).permutation(len(images))).to(model.device)
     for indices, features in feature_batches(model, images.pixels, len(images), settings, "Reading the source"):
         classes = torch.tensor([labels[images.label(index)] for index in indices.tolist()], device=model.device)
-        statistics.add(features, classes, slots[indices])
+        statistics.add(features[:, 0], classes, slots[indices])
     arrays: dict[str, Any] = {name: ranks.total(part).cpu().numpy() for name, part in statistics._asdict().items()}
 
     def save() -> None:

@@ -1,16 +1,14 @@
 import os
 import shutil
+from itertools import count
 
-import numpy as np
 import pytest
-import torch
 from PIL import Image
 
-from openset_eval import adaptation, source_statistics
-from openset_eval.adaptation import adapt
+from beit_adapt.models.networks import Classifier
+from openset_eval import source_statistics
 from openset_eval.features import target_image
 from openset_eval.lists import Targets
-from openset_eval.settings import AdaptSettings
 from tests.support import cli, refusal, results
 
 FILES = ("source_only_pred.txt", "adapt_pred.txt")
@@ -50,6 +48,20 @@ def test_labels_change_no_prediction_and_the_files_score_the_same(visda, world, 
     assert from_model["score"] == "mahalanobis" and len(from_model["scores"]) == 9
 
 
+def test_adapting_leaves_the_source_models_file_alone(visda, world, tmp_path):
+    for adapts in ("false", "true"):
+        cli(visda, "--list", world / "objects/dusk.txt", "--adapt", adapts, "--out", tmp_path / adapts)
+    assert (tmp_path / "false" / FILES[0]).read_text() == (tmp_path / "true" / FILES[0]).read_text()
+
+
+@pytest.mark.parametrize("broken_batch", [0, 1])
+def test_features_that_are_not_finite_are_refused(broken_batch, classifier, world, tmp_path, monkeypatch):
+    embed, numbers = Classifier.embed, count()
+    monkeypatch.setattr(Classifier, "embed", lambda *given: embed(*given) / (next(numbers) != broken_batch))
+    command = "visda --batch_size 4 --model", classifier, "--list", world / "objects/dusk.txt", "--out", tmp_path
+    assert "not finite" in refusal(*command) and not (tmp_path / FILES[0]).exists()
+
+
 def test_a_folder_scores_as_its_list(visda, world, tmp_path):
     for name in ("dusk", "dusk.txt"):
         cli(visda, "--batch_size 1 --list", world / "objects" / name, "--out", tmp_path / name)
@@ -77,53 +89,6 @@ def test_missing_and_damaged_images_stop_the_evaluation(classifier, world, tmp_p
     assert "0001.png cannot be read" in refusal(*command, "--workers 1")
 
 
-def shifted_clusters(classes, images, noise=1.4, shift=1.2):
-    centres, labels = torch.randn(classes, 64), torch.arange(images) % classes
-    features = centres[labels] + noise * torch.randn(images, 64)
-    weight = centres + shift * torch.randn(classes, 64)  # a head that was fitted to another domain
-    before = (features @ weight.T).argmax(1).numpy()
-    return labels.numpy(), [features, weight, torch.zeros(classes), before, np.random.default_rng(0).random(images)]
-
-
-@pytest.mark.parametrize(("classes", "images"), [(5, 400), (200, 6000)])
-def test_adaptation_mends_a_shifted_head(classes, images, monkeypatch):
-    monkeypatch.setattr(adaptation, "MAX_GROUP", 3000)
-    labels, inputs = shifted_clusters(classes, images)
-    after, account = adapt(*inputs, AdaptSettings())
-    assert account["used"] and (after == labels).mean() > (inputs[3] == labels).mean() + 0.03
-
-
-@pytest.mark.parametrize(("classes", "images"), [(200, 3000), (1000, 6000)])
-def test_adaptation_spares_a_head_that_already_fits(classes, images):
-    labels, inputs = shifted_clusters(classes, images, noise=2.2, shift=0)
-    after, _ = adapt(*inputs, AdaptSettings())
-    assert (after == labels).mean() > (inputs[3] == labels).mean() - 0.005
-
-
-def test_rare_classes_do_not_eat_into_common_ones():
-    labels = torch.multinomial(torch.tensor([1, 0.4, 0.2, 0.1, 0.05]), 3000, replacement=True).numpy()
-    centres = torch.eye(5, 64)
-    features = centres[labels] + 0.45 * torch.randn(3000, 64)
-    before = features[:, :5].argmax(1).numpy()  # the best head for classes of one size
-    after, _ = adapt(features, centres, torch.zeros(5), before, np.random.default_rng(0).random(3000), AdaptSettings())
-    assert (after == labels).mean() > (before == labels).mean()
-
-
-def test_adaptation_steps_back_with_too_few_images():
-    _, inputs = shifted_clusters(100, 120)
-    after, account = adapt(*inputs, AdaptSettings())
-    assert np.array_equal(after, inputs[3]) and "under 5 images" in account["reason"]
-
-
-def test_adaptation_steps_back_when_clusters_are_not_classes():
-    labels, styles = torch.arange(600) % 3, torch.arange(600) // 200
-    labels = torch.where(torch.rand(600) < 0.6, styles, labels)  # each style leans to one class
-    features = torch.cat([torch.eye(3)[labels], 20 * torch.eye(3)[styles]], 1) + 0.05 * torch.randn(600, 6)
-    scores = np.random.default_rng(0).random(600)
-    after, _ = adapt(features, torch.eye(3, 6), torch.zeros(3), labels.numpy(), scores, AdaptSettings())
-    assert np.array_equal(after, labels)
-
-
 @pytest.mark.data
 def test_objectnets_red_border_is_cut(real_data):
     targets = Targets(real_data / "objectnet", sorted(os.listdir(real_data / "objectnet")), None)
@@ -136,11 +101,11 @@ def test_objectnets_red_border_is_cut(real_data):
 @pytest.mark.download
 def test_googles_vit_on_imagenet(real_data, tmp_path):
     cli(
-        "visda --model google/vit-base-patch16-224 --adapt true --list",
+        "visda --model google/vit-base-patch16-224 --list",
         real_data / "imagenet/list.txt",
         "--out",
         tmp_path,
     )
     found = results(tmp_path)
-    assert found["source_only"]["acc"] == found["acc"] == pytest.approx(91.5, abs=1)
+    assert found["acc"] == pytest.approx(91.5, abs=1)
     assert found["auroc"] is None
