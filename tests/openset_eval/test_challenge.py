@@ -62,6 +62,22 @@ def test_features_that_are_not_finite_are_refused(broken_batch, classifier, worl
     assert "not finite" in refusal(*command) and not (tmp_path / FILES[0]).exists()
 
 
+@pytest.mark.gpu
+def test_gpu_scores_track_fp32(visda, world, tmp_path):
+    for precision in ("auto", "fp32"):
+        cli(
+            visda,
+            "--adapt true --list",
+            world / "objects/dusk.txt",
+            "--precision",
+            precision,
+            "--out",
+            tmp_path / precision,
+        )
+    found, exact = (results(tmp_path / precision) for precision in ("auto", "fp32"))
+    assert found["auroc"] == pytest.approx(exact["auroc"], abs=3) and found["adaptation"]["used"]
+
+
 def test_a_folder_scores_as_its_list(visda, world, tmp_path):
     for name in ("dusk", "dusk.txt"):
         cli(visda, "--batch_size 1 --list", world / "objects" / name, "--out", tmp_path / name)
