@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from beit_adapt.console import say
+from openset_eval.scores import whitening
 from openset_eval.settings import AdaptSettings
 
 SHARPNESS = 3.0
@@ -43,7 +44,7 @@ def _steadied(views: Tensor) -> Tensor:
     scatter = deviations.T @ deviations
     scatter /= scatter.diagonal().mean().clamp(min=1e-12)
     scatter.diagonal().add_(SHRINKAGE)
-    return (means - means.mean(0)) @ torch.linalg.cholesky(scatter).inverse().T
+    return (means - means.mean(0)) @ whitening(scatter)
 
 
 def _neighbours(unit: Tensor, count: int) -> Tensor:
@@ -80,7 +81,7 @@ def _soft_k_means(
 
 
 def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: AdaptSettings) -> Tensor:
-    """Two halves of the target each fit their own prototypes, and a class changes only where both agree.
+    """Two halves of the target each fit their own prototypes, and overrule the `logits` only where both agree.
 
     A real shift moves both alike. Sampling noise, which would only harm a model that already fits, does not.
     """

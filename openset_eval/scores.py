@@ -32,11 +32,16 @@ def shrunk(covariance: Tensor, samples: float) -> Tensor:
     return (1 - share) * covariance + (share * variance + MIN_VARIANCE) * torch.eye(width).to(covariance)
 
 
+def whitening(covariance: Tensor) -> Tensor:
+    """Rows with this covariance, times the result, have the identity as theirs."""
+    return torch.linalg.cholesky(covariance).inverse().T
+
+
 class Gaussians:
     """Squared Mahalanobis distance to the nearest of some means that share a covariance."""
 
     def __init__(self, means: Tensor, covariance: Tensor) -> None:
-        self.whitening = torch.linalg.cholesky(covariance).inverse().T
+        self.whitening = whitening(covariance)
         self.means = means @ self.whitening
 
     def __call__(self, features: Tensor) -> Tensor:
