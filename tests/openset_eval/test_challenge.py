@@ -7,7 +7,7 @@ from PIL import Image
 
 from beit_adapt.models.networks import Classifier
 from openset_eval import source_statistics
-from openset_eval.features import target_image
+from openset_eval.features import PLAIN, target_image
 from openset_eval.lists import Targets
 from tests.support import cli, refusal, results
 
@@ -115,13 +115,15 @@ def test_objectnets_red_border_is_cut(real_data):
 
 @pytest.mark.data
 @pytest.mark.download
-def test_googles_vit_on_imagenet(real_data, tmp_path):
+def test_googles_vit_on_imagenet(real_data, tmp_path, monkeypatch):
+    # With so few images adaptation steps back before it reads the other views, which would triple the time.
+    monkeypatch.setattr("openset_eval.predictions.FOR_ADAPTATION", PLAIN)
     cli(
-        "visda --model google/vit-base-patch16-224 --list",
+        "visda --model google/vit-base-patch16-224 --adapt true --list",
         real_data / "imagenet/list.txt",
         "--out",
         tmp_path,
     )
     found = results(tmp_path)
-    assert found["acc"] == pytest.approx(91.5, abs=1)
+    assert found["source_only"]["acc"] == found["acc"] == pytest.approx(91.5, abs=1)
     assert found["auroc"] is None
