@@ -61,7 +61,7 @@ class _OnTiles(torch.autograd.Function):
 
 
 def _shifted_sum(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    """Nine shifted copies, each with its weight, which the compiler makes into one kernel."""
+    """Nine shifted copies, each with its weight, which the compiler can fuse."""
     height, width = x.shape[-2:]
     padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, *[dilation] * 4))
     terms = [
