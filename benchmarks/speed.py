@@ -44,21 +44,23 @@ ANSWERS = {"help": ["uda", "--help"], "settings_error": ["uda", "--wrong"]}
 
 class Row(NamedTuple):
     workload: Callable[[Path], Workload]
-    baselines: tuple[str, ...] = ("baseline",)
+    rivals: tuple[str, ...] = ("baseline",)
 
 
 def rows() -> dict[str, Row]:
     images = 64 if torch.cuda.is_available() else 16
+    replayed = ("replayed",) if torch.cuda.is_available() else ()
+    both = ("baseline", *replayed)
     return {
-        "cdac_mit_b5_256": Row(partial(Adaptation, backbone="mit_b5", crop=256), ("baseline", "baseline_fp32")),
-        "cdac_mit_b5_512": Row(partial(Adaptation, backbone="mit_b5", crop=512)),
-        "cdac_beit_b_256": Row(partial(Adaptation, backbone="beit_b", crop=256)),
-        "cdac_beit_b_512": Row(partial(Adaptation, backbone="beit_b", crop=512)),
+        "cdac_mit_b5_256": Row(partial(Adaptation, backbone="mit_b5", crop=256), (*both, "baseline_fp32")),
+        "cdac_mit_b5_512": Row(partial(Adaptation, backbone="mit_b5", crop=512), both),
+        "cdac_beit_b_256": Row(partial(Adaptation, backbone="beit_b", crop=256), both),
+        "cdac_beit_b_512": Row(partial(Adaptation, backbone="beit_b", crop=512), both),
         "cdac_hrda_mic_mit_b5_1024": Row(partial(Adaptation, backbone="mit_b5", crop=1024, everything=True), ()),
-        "pretrain": Row(partial(Pretraining, images=images)),
-        "pretrain_cached": Row(partial(Pretraining, images=images, cached=True), ()),
-        "finetune_224": Row(partial(Finetuning, images=images, size=224)),
-        "finetune_384": Row(partial(Finetuning, images=images // 4, size=384)),
+        "pretrain": Row(partial(Pretraining, images=images), both),
+        "pretrain_cached": Row(partial(Pretraining, images=images, cached=True), replayed),
+        "finetune_224": Row(partial(Finetuning, images=images, size=224), both),
+        "finetune_384": Row(partial(Finetuning, images=images // 4, size=384), both),
         "scoring": Row(Scoring),
         "evaluation": Row(Evaluation),
         "pretraining_input": Row(PretrainingInput),
@@ -83,7 +85,7 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
     workload = rows()[name].workload(folder)
     work, device = getattr(workload, side)(), workload.device
     first = median_seconds(work, 1)  # with any compiling
-    costs = count_costs(work, device)  # a second warm-up
+    costs = {} if side == "replayed" else count_costs(work, device)  # a replay hides its operators
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     seconds = median_seconds(work, max(repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
@@ -149,7 +151,7 @@ def main(arguments: list[str] | None = None) -> None:
                 )
                 figures[name] = {"ours": {"seconds": median_seconds(answer, 5)}}
             else:
-                sides = (*rows()[name].baselines, "ours")
+                sides = (*rows()[name].rivals, "ours")
                 figures[name] = {side: in_new_process(measure, name, side, folder, options.repeats) for side in sides}
             _compare(figures, machine)
             write_json(options.out / "benchmarks.json", {"machine": machine, "workloads": figures})

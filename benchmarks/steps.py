@@ -16,6 +16,7 @@ from beit_adapt import ranks
 from beit_adapt.cli import COMMANDS, run_command
 from beit_adapt.console import Progress
 from beit_adapt.hardware import autocast, pick_device, pick_dtype
+from beit_adapt.replaying import Replay
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.run_folder import RunFolder
@@ -71,6 +72,11 @@ class Training(Workload):
                 self.trainer.upkeep(engine, self.phase, progress, stop)
 
         return step
+
+    def replayed(self) -> Step:
+        """Ours with `--train.cuda_graphs true`."""
+        self.trainer.replay = Replay()
+        return self.ours()
 
 
 class Adaptation(Training):

@@ -26,6 +26,8 @@ from finetune.validation import validate
 
 
 class FinetuneTask(Task):
+    replayable = True
+
     def __init__(self, settings: FinetuneSettings, device: torch.device) -> None:
         super().__init__(settings.train, device)
         self.settings, augment = settings, settings.augment
@@ -96,7 +98,7 @@ class FinetuneTask(Task):
         smoothing = self.settings.augment.smoothing
         return inputs, targets * (1 - smoothing) + smoothing / self.known
 
-    def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
+    def augment(self, batch: Batch, step: int) -> Batch:
         images, unknown = as_float(batch["image"]), self.settings.unknown
         inputs, targets = self._mixed(images, batch["label"])
         if unknown.share:
@@ -104,7 +106,11 @@ class FinetuneTask(Task):
             meshes = make_meshes(images, max(1, round(unknown.share * len(images))), unknown)
             inputs = torch.cat([inputs, self.model.normalize(meshes)])
             targets = torch.block_diag(targets, targets.new_ones(len(meshes), 1))
-        yield Pass(F.cross_entropy(self.model.head(self.model.embed(inputs)).float(), targets), {})
+        return {"inputs": inputs, "targets": targets}
+
+    def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
+        logits = self.model.head(self.model.embed(batch["inputs"]))
+        yield Pass(F.cross_entropy(logits.float(), batch["targets"]), {})
 
     def evaluate(self) -> Results:
         return {} if self.val is None else validate(self.model, self.val, self.settings)

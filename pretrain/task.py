@@ -28,6 +28,8 @@ from pretrain.views import View, recoloured
 
 
 class PretrainTask(UnlabelledTask):
+    replayable = True
+
     def __init__(self, settings: PretrainSettings, device: torch.device) -> None:
         super().__init__(settings, device)
         self.settings = settings

@@ -6,12 +6,19 @@ from torch import Tensor
 
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.models.backbone import Features
+from beit_adapt.models.networks import Segmenter
 from beit_adapt.models.vit import ViT
 from beit_adapt.models.windows import size_of
 from uda_seg.settings import MaskedConsistencySettings
 from uda_seg.views import WholeCrop
 
 PAPER_CELL = 32  # in the context view
+
+
+def cell_side(student: Segmenter, settings: MaskedConsistencySettings) -> int:
+    backbone = student.backbone
+    usual = backbone.config.stride if isinstance(backbone, ViT) and settings.masking != "pixels" else PAPER_CELL
+    return settings.cell or usual * (1 + student.head_config.hrda)
 
 
 def draw_hidden(images: Tensor, cell: int, settings: MaskedConsistencySettings) -> Tensor:
@@ -28,15 +35,11 @@ def draw_hidden(images: Tensor, cell: int, settings: MaskedConsistencySettings) 
     return cells.repeat_interleave(cell, 2).repeat_interleave(cell, 3)[..., : images.shape[-2], : images.shape[-1]]
 
 
-def encode_hidden(images: Tensor, views: WholeCrop, settings: MaskedConsistencySettings) -> Features:
+def encode_hidden(images: Tensor, hidden: Tensor, views: WholeCrop, settings: MaskedConsistencySettings) -> Features:
     """Hidden pixels get the mean colour, which is zero after normalisation. Hidden tokens become the mask token."""
     student = views.student
-    zoom = 1 + student.head_config.hrda
     if settings.masking == "pixels":
-        hidden = draw_hidden(images, settings.cell or zoom * PAPER_CELL, settings)
         return student.encode(views(torch.where(hidden, student.mean, images)))
     assert isinstance(student.backbone, ViT)
-    shape = student.backbone.config
-    hidden = draw_hidden(images, settings.cell or zoom * shape.stride, settings)
-    masked = F.avg_pool2d(views(hidden.float()), shape.stride, ceil_mode=True).flatten(1) >= 0.5
+    masked = F.avg_pool2d(views(hidden.float()), student.backbone.config.stride, ceil_mode=True).flatten(1) >= 0.5
     return student.backbone(student.fit(views(images)), masked=masked)

@@ -17,7 +17,7 @@ from uda_seg.attention_loss import attention_loss, weight_for_keys
 from uda_seg.cross_attention import CrossDomainAttention
 from uda_seg.feature_distance import feature_distance
 from uda_seg.health import health_terms
-from uda_seg.masked_consistency import encode_hidden
+from uda_seg.masked_consistency import cell_side, draw_hidden, encode_hidden
 from uda_seg.masks import IGNORE
 from uda_seg.mixing import class_mix_mask, disturb_colours
 from uda_seg.perturbations import PERTURBATIONS
@@ -54,24 +54,38 @@ class AdaptationStep:
             terms.append(share * (losses * box.cut(weight)).mean())
         return torch.stack(terms).sum()
 
-    def passes(self, batch: Batch, adapting: bool = True) -> Iterator[Pass]:
+    def augment(self, batch: Batch, adapting: bool = True) -> Batch:
         """`batch` holds `source` and `target` (B, 3, H, W), and `labels`, `real` and `trusted` (B, H, W)."""
-        student, settings = self.student, self.settings
+        colours, mic = self.settings.augment, self.settings.mic
         source, labels = as_float(batch["source"]), batch["labels"].long()
+        if colours.source_jitter:
+            source = jitter(source, colours.source_jitter)
+        if self.teacher is None or not adapting:
+            return {"source": source, "labels": labels}
+
+        # Section 3.1: half of the source's classes are pasted over the target.
+        target, from_source = as_float(batch["target"]), class_mix_mask(labels)  # M
+        mixed = disturb_colours(torch.where(from_source[:, None], source, target), colours)
+        batch = batch | {"source": source, "labels": labels, "target": target, "mixed": mixed, "mix": from_source}
+        if mic.enabled:
+            batch["to_hide"] = disturb_colours(target, colours) if mic.colour else target
+            batch["hidden"] = draw_hidden(target, cell_side(self.student, mic), mic)
+        return batch
+
+    def passes(self, batch: Batch) -> Iterator[Pass]:
+        """`batch` comes from `augment`."""
+        student, settings = self.student, self.settings
+        source, labels = batch["source"], batch["labels"]
         balance = self.class_weights[labels]  # on pseudo-labels it would make rare classes grow with every round
         views = draw_views(student, size_of(source))
-        if settings.augment.source_jitter:
-            source = jitter(source, settings.augment.source_jitter)
-        if self.teacher is None or not adapting:
+        if self.teacher is None or "mixed" not in batch:
             loss = self.pixel_loss(views.predictions(student.encode(views(source)).levels), labels, balance)  # Eq. 2
             yield Pass(loss, {"source": loss})
             return
 
-        # Section 3.1: the teacher labels the target, and half of the source's classes are pasted over it.
-        target = as_float(batch["target"])
+        # Section 3.1: the teacher labels the target's part of the mixed image.
+        target, mixed, from_source = batch["target"], batch["mixed"], batch["mix"]
         pseudo = self.teacher(target, batch["real"], batch["trusted"], source if self.matches_attention else None)
-        from_source = class_mix_mask(labels)  # M
-        mixed = disturb_colours(torch.where(from_source[:, None], source, target), settings.augment)
         mixed_labels = torch.where(from_source, labels, pseudo.labels)
         mixed_balance, q = torch.where(from_source, balance, 1.0), torch.where(from_source, 1.0, pseudo.weight)
 
@@ -116,12 +130,12 @@ class AdaptationStep:
 
         # MIC: the same pseudo-labels, from a target image that is mostly hidden.
         if (mic := settings.mic).enabled:
-            images = disturb_colours(target, settings.augment) if mic.colour else target
-            guide = pseudo.labels, pseudo.weight
+            images, guide = batch["to_hide"], (pseudo.labels, pseudo.weight)
             if mic.with_source:
                 is_source = (torch.arange(len(source), device=source.device) < len(source) // 2)[:, None, None]
                 images = torch.where(is_source[:, None], source, images)
                 guide = torch.where(is_source, labels, pseudo.labels), torch.where(is_source, balance, pseudo.weight)
             views = draw_views(student, size_of(source))
-            loss = self.pixel_loss(views.predictions(encode_hidden(images, views, mic).levels), *guide)
+            features = encode_hidden(images, batch["hidden"], views, mic)
+            loss = self.pixel_loss(views.predictions(features.levels), *guide)
             yield Pass(mic.weight * loss, {"masked": loss})

@@ -74,6 +74,7 @@ class AdaptationTask(Task):
         self.turning_points = (self.first_adapting_step,) if self.step.teacher else ()
         if settings.train.micro_batch_size * math.prod(settings.crop_size) >= LARGE_STEP_PIXELS:
             self.usual_recompute = "mlp"
+        self.replayable = not settings.hrda and settings.perturbation != "random"  # these draw shapes or places anew
         self.watch = CollapseWatch(names)
 
     def decays(self, name: str, parameter: Tensor) -> bool:
@@ -89,8 +90,11 @@ class AdaptationTask(Task):
     def sample(self, position: int) -> dict[str, Any]:
         return self.domains.sample(position)
 
+    def augment(self, batch: Batch, step: int) -> Batch:
+        return self.step.augment(batch, adapting=step >= self.first_adapting_step)
+
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
-        return self.step.passes(batch, adapting=step >= self.first_adapting_step)
+        return self.step.passes(batch)
 
     def after_step(self, step: int) -> None:
         if self.step.teacher is not None and step + 1 >= self.first_adapting_step:

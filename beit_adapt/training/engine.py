@@ -1,14 +1,18 @@
 """One optimiser step on DeepSpeed. No other file imports it."""
 
 import logging
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from beit_adapt import ranks
+from beit_adapt.data.loader import Batch
 from beit_adapt.errors import UserError
+from beit_adapt.replaying import Replay
 from beit_adapt.training.batch_norm import RunningStatistics
 from beit_adapt.training.optimizer import build_optimizer
 from beit_adapt.training.task import Pass, Phase, Task
@@ -59,7 +63,8 @@ def _initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict
 
 class Engine:
     def __init__(self, task: Task, phase: Phase, dtype: torch.dtype) -> None:
-        self.train = phase.train
+        self.task, self.train = task, phase.train
+        self.recorded_gradients: dict[nn.Parameter, Tensor] = {}
         self.optimizer = build_optimizer(task, phase)
         self.names = {parameter: name for name, parameter in task.model.named_parameters()}
         self.deepspeed = _initialize(task.model, self.optimizer, _deepspeed_config(phase, dtype))
@@ -79,12 +84,29 @@ class Engine:
             optimizer.grad_scale = loss_scale * (self.gradient_norm / self.train.clip).clamp(min=1)
         optimizer.found_inf = (~self.gradient_norm.isfinite()).float()
 
-    def accumulate(self, passes: Iterator[Pass]) -> dict[str, Tensor]:
+    def accumulate(self, batch: Batch, step: int, replay: Replay | None) -> dict[str, Tensor]:
         """Add one micro-batch's gradients, and return its terms."""
+        batch, work = self.task.augment(batch, step), partial(self._take_passes, step=step)
+        terms = work(batch) if replay is None else self._replay(replay, work, batch, step)
+        self.statistics.end_micro_batch()
+        return terms
+
+    def _take_passes(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        passes = self.task.passes(batch, step)
         terms: dict[str, Tensor] = {}
         while (loss := self.deepspeed(passes, terms)) is not None:
             self.deepspeed.backward(loss)
-        self.statistics.end_micro_batch()
+        return terms
+
+    def _replay(self, replay: Replay, work: Callable[[Batch], Batch], batch: Batch, step: int) -> dict[str, Tensor]:
+        """A recording adds to the gradient tensors that it found, which DeepSpeed lets go of after each step."""
+        gradients = self.recorded_gradients
+        if gradients and next(iter(gradients)).grad is None:
+            torch._foreach_zero_(list(gradients.values()))
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+        terms = replay(work, batch, kind=bisect(self.task.turning_points, step))
+        self.recorded_gradients = {each: each.grad for each in self.names if each.grad is not None}
         return terms
 
     def step(self, lr: float) -> Tensor:

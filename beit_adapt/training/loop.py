@@ -7,7 +7,7 @@ from itertools import islice
 
 import torch
 
-from beit_adapt import ranks
+from beit_adapt import ranks, replaying
 from beit_adapt.compiling import compiling, pays_to_compile
 from beit_adapt.console import Progress, say
 from beit_adapt.data.loader import Batch
@@ -36,17 +36,29 @@ class StepAbandoned(UserError):
     """Raised on all ranks, with the weights as the last step left them."""
 
 
+def _pick_replay(task: Task) -> replaying.Replay | None:
+    if not task.train.cuda_graphs:
+        return None
+    if replaying.can_replay(task.device) and task.replayable and not task.train.zero_stage:
+        return replaying.Replay()
+    say("CUDA graphs are not used: they need a GPU, and cannot serve ZeRO, HRDA, random attention or the tokenizer.")
+    return None
+
+
 class Trainer:
     def __init__(self, task: Task, folder: RunFolder, dtype: torch.dtype) -> None:
         self.task, self.train, self.folder, self.dtype = task, task.train, folder, dtype
         self.batches = MicroBatches(task)
         self.tally = Tally(task.device)
         self.compiles = pays_to_compile(task.device, task.steps) if self.train.compile is None else self.train.compile
+        self.replay = _pick_replay(task)
         self.step = self.saved_step = 0
         self.last_save = time.monotonic()
         self.next_report = time.monotonic() + REPORT_SECONDS
 
     def begin(self, phase: Phase) -> None:
+        if self.replay:
+            self.replay.forget()
         seed_all(self.train.seed, Stream.WEIGHTS, phase.stop)
         self.task.begin(phase)
         recompute = self.task.usual_recompute if self.train.recompute == "auto" else self.train.recompute
@@ -64,7 +76,7 @@ class Trainer:
         try:
             for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
                 with compiling(self.compiles):
-                    self.tally.add(engine.accumulate(self.task.passes(batch, self.step)))
+                    self.tally.add(engine.accumulate(batch, self.step, self.replay))
         except UserError as error:
             if self.train.zero_stage and ranks.count() > 1:  # the others are already exchanging theirs
                 raise
@@ -169,6 +181,8 @@ class Trainer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        if self.replay:
+            self.replay.forget()
         self.task.model.eval()
         try:
             with fixed_weights(self.task.device, self.dtype):

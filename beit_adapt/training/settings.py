@@ -11,8 +11,9 @@ from beit_adapt.models.architectures import ARCHITECTURES
 # What may change between the starts of one run, because the weights depend on it only through rounding.
 FREE_SETTINGS = frozenset(
     {"out", "val", "dry_run"}
-    | {f"train.{name}" for name in ("workers", "recompute", "compile", "log_every", "eval_every", "save_every")}
-    | {f"train.{name}" for name in ("save_minutes", "keep_states", "max_skipped_steps", "max_damaged_share")}
+    | {f"train.{name}" for name in ("workers", "recompute", "compile", "cuda_graphs")}
+    | {f"train.{name}" for name in ("log_every", "eval_every", "save_every", "save_minutes", "keep_states")}
+    | {f"train.{name}" for name in ("max_skipped_steps", "max_damaged_share")}
 )
 
 
@@ -58,6 +59,8 @@ class TrainSettings:
     """What the backward pass computes again, to save memory. auto is mlp for large adaptation steps, else none."""
     compile: bool | None = None
     """Compile the blocks, heads and attention loss. Default: on an A100 or newer, for 1,000 steps or more."""
+    cuda_graphs: bool = False
+    """Record a micro-batch's kernels once and replay them, for steps in which the GPU waits for the host."""
     workers: Whole | None = None
     """Loader processes for each rank. Default: the spare cores, up to 8."""
 

@@ -43,6 +43,8 @@ class Task(ABC):
     """What `train.recompute: auto` stands for."""
     turning_points: tuple[int, ...] = ()
     """Steps inside a phase from which `passes` does other work. A dry run tries each stretch."""
+    replayable = False
+    """Whether `passes` runs the same kernels all through a stretch, so that a GPU can replay a recording of them."""
 
     def __init__(self, train: TrainSettings, device: torch.device) -> None:
         self.train, self.device = train, device
@@ -69,9 +71,13 @@ class Task(ABC):
     def sample(self, position: int) -> dict[str, Any]:
         """The run's `position`-th sample. Runs in a loader process, with the global generators seeded for it."""
 
+    def augment(self, batch: Batch, step: int) -> Batch:
+        """The changes to a micro-batch that the host draws. Runs on the device, with the global generators seeded."""
+        return batch
+
     @abstractmethod
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
-        """The passes over one micro-batch. Runs under autocast, with the global generators seeded for it."""
+        """The passes over one augmented micro-batch. Runs under autocast."""
 
     def after_step(self, step: int) -> None:  # noqa: B027
         """Called once the optimiser has taken step number `step`, counted from 0."""

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from beit_adapt import load_model
-from finetune import task as task_module
 from finetune.settings import UnknownClassSettings
 from finetune.task import FinetuneTask
 from finetune.unknown_class import make_meshes
@@ -18,11 +17,10 @@ def test_a_mesh_is_a_grid_of_pieces_of_the_images():
     assert len(mesh[0].unique()) > 2
 
 
-def test_mixup_and_smoothing_never_give_weight_to_the_unknown_class(trainers, monkeypatch):
+def test_mixup_and_smoothing_never_give_weight_to_the_unknown_class(trainers):
     flags = "--augment.mixup 5 --augment.cutmix 1 --augment.erasing 0.5 --unknown.share 0.25 --out unused"
     task = FinetuneTask(settings_for(trainers["finetune"], flags), torch.device("cpu"))
-    monkeypatch.setattr(task_module.F, "cross_entropy", lambda logits, targets: targets)
-    ((targets, _),) = task.passes({"image": torch.rand(8, 3, 32, 32), "label": torch.arange(8) % 4}, 0)
+    targets = task.augment({"image": torch.rand(8, 3, 32, 32), "label": torch.arange(8) % 4}, 0)["targets"]
     assert targets[:, 4].tolist() == [0] * 8 + [1] * 2
     assert targets.sum(1).tolist() == pytest.approx([1] * 10)
     assert targets[:8, :4].min().item() == pytest.approx(0.1 / 4)

@@ -38,7 +38,7 @@ def small_batch(labels=None):
 def take(step, batch):
     """All passes of a step as one, with the gradients left in the student."""
     total, terms = 0, {}
-    for done in step.passes(batch):
+    for done in step.passes(step.augment(batch)):
         done.loss.backward()
         total, terms = total + done.loss.detach(), terms | done.terms
     return Pass(total, terms)

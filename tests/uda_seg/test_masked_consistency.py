@@ -10,14 +10,21 @@ from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import build_network
 from tests.support import refusal
 from tests.uda_seg.small_steps import small_batch, small_segmenter, step_settings, take
-from uda_seg.masked_consistency import draw_hidden, encode_hidden
+from uda_seg.masked_consistency import cell_side, draw_hidden, encode_hidden
 from uda_seg.settings import MaskedConsistencySettings
 from uda_seg.step import AdaptationStep
 from uda_seg.views import draw_views
 
 
+def hide_and_encode(student, count, settings):
+    images = torch.rand(count, 3, 64, 96)
+    hidden = draw_hidden(images, cell_side(student, settings), settings)
+    encode_hidden(images, hidden, draw_views(student, (64, 96)), settings)
+
+
 @pytest.mark.parametrize("hrda", [False, True])
-def test_mic_adds_its_own_term_and_leaves_the_others_alone(hrda):
+def test_mic_adds_its_own_term_and_leaves_the_others_alone(hrda, monkeypatch):
+    monkeypatch.setattr(random, "randrange", lambda start, stop, step: step)  # HRDA's window, drawn after MIC's cells
     student, batch, found = small_segmenter("dinov2", hrda), small_batch(), []
     for flags in ("--mic.enabled false", "--mic.enabled true --mic.weight 0.5"):
         seed_all(0, Stream.MICRO_BATCH)
@@ -30,7 +37,7 @@ def test_mic_adds_its_own_term_and_leaves_the_others_alone(hrda):
 def test_hidden_pixels_are_whole_cells_and_zero_after_normalisation():
     student, inputs = small_segmenter("beit"), []
     student.backbone.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0]))
-    encode_hidden(torch.rand(20, 3, 64, 96), draw_views(student, (64, 96)), MaskedConsistencySettings())
+    hide_and_encode(student, 20, MaskedConsistencySettings())
     hidden = F.avg_pool2d((inputs[0] == 0).all(1).float(), 32)
     assert set(hidden.unique().tolist()) == {0, 1} and 0.55 < hidden.mean() < 0.85
 
@@ -43,7 +50,7 @@ def test_hidden_tokens_become_the_mask_token(family, masking, hrda):
     shape = replace(config.architecture, mask_token=True, absolute_positions=False)
     student, inputs = build_network(replace(config, architecture=shape)), []
     student.backbone.blocks[0].register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0]))
-    encode_hidden(torch.rand(12, 3, 64, 96), draw_views(student, (64, 96)), MaskedConsistencySettings(masking=masking))
+    hide_and_encode(student, 12, MaskedConsistencySettings(masking=masking))
     masked = (inputs[0][:, student.backbone.prefix :] == student.backbone.mask_token).all(2)
     assert len(masked) == 12 * (1 + hrda) and 0.55 < masked[:12].float().mean() < 0.85
 

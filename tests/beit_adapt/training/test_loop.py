@@ -211,7 +211,7 @@ def test_dry_run_reports_and_writes_nothing(trainers, tmp_path, capsys):
 def test_dry_run_tries_the_steps_after_a_late_teacher_starts(trainers, tmp_path, monkeypatch, capsys):
     adapted, passes = set(), AdaptationStep.passes
     monkeypatch.setattr(
-        AdaptationStep, "passes", lambda step, batch, adapting: adapted.add(adapting) or passes(step, batch, adapting)
+        AdaptationStep, "passes", lambda step, batch: adapted.add("mixed" in batch) or passes(step, batch)
     )
     cli(trainers["uda"], "--dry_run true --teacher.start 0.5 --out", tmp_path / "run")
     said = capsys.readouterr().out
