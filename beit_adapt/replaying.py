@@ -1,6 +1,6 @@
 """CUDA graphs: work that repeats is recorded once, and the host then starts all its kernels with one call."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -39,7 +39,7 @@ def _recording() -> Iterator[torch.cuda.CUDAGraph]:
 
 
 class Replay:
-    """Runs `work(inputs)`, from a recording once the same shapes and `kind` have come twice in a row.
+    """Runs `work(inputs)`, from a recording once the same names and shapes have come twice in a row.
 
     `work` must not wait for the device or draw on the host's generators. A recording holds its peak memory and the
     addresses of all that it reads, cached tables included, so call `forget` before the model does anything else.
@@ -49,18 +49,17 @@ class Replay:
         self.forget()
 
     def forget(self) -> None:
-        self.signature: Hashable = None
+        self.signature: object = None
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: Tensors = {}
         self.outputs: Tensors = {}
 
-    def __call__(self, work: Callable[[Tensors], Tensors], inputs: Tensors, kind: Hashable = None) -> Tensors:
-        signature = kind, *((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+    def __call__(self, work: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
+        signature = {name: (tensor.shape, tensor.dtype) for name, tensor in inputs.items()}
         repeated = signature == self.signature
         if not repeated:
             self.forget()
             self.signature = signature
-        inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}  # a recording fixes the layout too
         if self.graph is not None:
             for name, tensor in inputs.items():
                 self.inputs[name].copy_(tensor)

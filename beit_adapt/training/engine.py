@@ -1,7 +1,6 @@
 """One optimiser step on DeepSpeed. No other file imports it."""
 
 import logging
-from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -87,7 +86,7 @@ class Engine:
     def accumulate(self, batch: Batch, step: int, replay: Replay | None) -> dict[str, Tensor]:
         """Add one micro-batch's gradients, and return its terms."""
         batch, work = self.task.augment(batch, step), partial(self._take_passes, step=step)
-        terms = work(batch) if replay is None else self._replay(replay, work, batch, step)
+        terms = work(batch) if replay is None else self._replay(replay, work, batch)
         self.statistics.end_micro_batch()
         return terms
 
@@ -98,14 +97,14 @@ class Engine:
             self.deepspeed.backward(loss)
         return terms
 
-    def _replay(self, replay: Replay, work: Callable[[Batch], Batch], batch: Batch, step: int) -> dict[str, Tensor]:
+    def _replay(self, replay: Replay, work: Callable[[Batch], Batch], batch: Batch) -> dict[str, Tensor]:
         """A recording adds to the gradient tensors that it found, which DeepSpeed lets go of after each step."""
         gradients = self.recorded_gradients
         if gradients and next(iter(gradients)).grad is None:
             torch._foreach_zero_(list(gradients.values()))
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
-        terms = replay(work, batch, kind=bisect(self.task.turning_points, step))
+        terms = replay(work, batch)
         self.recorded_gradients = {each: each.grad for each in self.names if each.grad is not None}
         return terms
 

@@ -44,7 +44,7 @@ class Task(ABC):
     turning_points: tuple[int, ...] = ()
     """Steps inside a phase from which `passes` does other work. A dry run tries each stretch."""
     replayable = False
-    """Whether `passes` runs the same kernels all through a stretch, so that a GPU can replay a recording of them."""
+    """Whether `passes` picks its kernels by the batch's names and shapes alone, so that a GPU can replay them."""
 
     def __init__(self, train: TrainSettings, device: torch.device) -> None:
         self.train, self.device = train, device
