@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 
 import torch
 
@@ -59,6 +58,7 @@ class Trainer:
     def begin(self, phase: Phase) -> None:
         if self.replay:
             self.replay.forget()
+        self.batch: Batch = {}
         seed_all(self.train.seed, Stream.WEIGHTS, phase.stop)
         self.task.begin(phase)
         recompute = self.task.usual_recompute if self.train.recompute == "auto" else self.train.recompute
@@ -71,16 +71,20 @@ class Trainer:
         self.task.model.train()
 
     def accumulate(self, engine: Engine, batches: Iterator[Batch]) -> None:
-        """If any rank cannot get its data, all of them learn of it before they exchange gradients."""
+        """If any rank cannot get its data, all of them learn of it before they update the weights."""
         cause = None
-        try:
-            for batch in islice(batches, self.train.micro_batches_per_rank(ranks.count())):
-                with compiling(self.compiles):
-                    self.tally.add(engine.accumulate(batch, self.step, self.replay))
-        except UserError as error:
-            if self.train.zero_stage and ranks.count() > 1:  # the others are already exchanging theirs
-                raise
-            cause = str(error)
+        for _ in range(self.train.micro_batches_per_rank(ranks.count())):
+            try:
+                self.batch = self.batch if cause else next(batches)
+            except UserError as error:
+                cause = str(error)
+                if not self.train.zero_stage or ranks.count() == 1:
+                    break
+                # ZeRO exchanges gradients in every backward pass, so this rank keeps up on its last batch.
+                if not self.batch:  # the phase has just begun, and there is nothing to save
+                    raise
+            with compiling(self.compiles):
+                self.tally.add(engine.accumulate(self.batch, self.step, self.replay))
         if ranks.on_any([cause is not None])[0]:
             raise StepAbandoned(next(filter(None, ranks.gathered(cause))))
 

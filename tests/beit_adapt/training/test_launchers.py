@@ -101,6 +101,9 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     write_tar(out / "corrupt.tar", labelled(range(12)) | {"3.png": b"not an image"})
     job("corrupt", trainers["finetune"], "--data", out / "corrupt.tar")
     job("cut_off", trainers["pretrain"], fail_at=3, reports=True)
+    for stage in (1, 2):
+        job(f"cut_off{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", fail_at=3)
+        job(f"cut_off{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
     job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
     for stage in (0, 2):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
@@ -190,6 +193,11 @@ def test_odd_data_leaves_no_rank_behind(two_nodes):
 
 def test_one_ranks_fault_in_the_data_saves_the_last_step(two_nodes):
     assert States(two_nodes / "cut_off/state").steps() == [3]
+    for stage in (1, 2):
+        assert States(two_nodes / f"cut_off{stage}/state").steps() == [3, 6]
+        # BatchNorm's counter includes the abandoned passes, and nothing reads it.
+        states = (last_state(two_nodes / f"{run}{stage}").items() for run in ("cut_off", "zero"))
+        assert_identical(*({key: value for key, value in state if "num_batches" not in key} for state in states))
 
 
 def test_an_error_beside_busy_loaders_does_not_hang():
