@@ -135,6 +135,8 @@ def export_as_beit(model: Network, settings: ExportSettings) -> None:
     if not shape.final_norm:  # both libraries then expect a norm after pooling
         tensors = {"fc_norm.weight": torch.ones(shape.width), "fc_norm.bias": torch.zeros(shape.width)} | tensors
     files, tensors = (_for_timm if settings.format == "timm" else _for_transformers)(config, shape, tensors)
+    if isinstance(config.head, ClassHeadConfig) and config.head.unknown_class:
+        files[CONFIG_FILE]["unknown_class"] = True  # for our own import: the last label is not a class
     with published(settings.out) as draft:
         for name, content in files.items():
             write_json(draft / name, content)

@@ -107,11 +107,13 @@ def _import_vit(tensors: Tensors, hints: dict[str, Any]) -> tuple[ModelConfig, t
     if "lm_head.weight" in tensors:
         return replace(config, head=TokenHeadConfig(len(tensors["lm_head.weight"]))), ("lm_head.",)
     if "head.weight" in tensors and tensors["head.weight"].shape[1] == shape.width:
+        names = _class_names(len(tensors["head.weight"]), hints)
         head = ClassHeadConfig(
             pooling="mean" if "fc_norm.weight" in tensors else "token",
             crop_ratio=hints.get("crop_pct") or (1.0 if size[0] >= 384 else 0.875),
+            unknown_class=names[-1] == "unknown" and bool(hints.get("unknown_class")),
         )
-        names = _class_names(len(tensors["head.weight"]), hints)
+        names = names[:-1] if head.unknown_class else names
         return replace(config, head=head, class_names=names), ("head.", "fc_norm.")
     return config, ()
 
@@ -139,6 +141,8 @@ def _import_mit(tensors: Tensors, hints: dict[str, Any], is_daformer: bool) -> t
 def import_weights(path: Path) -> Weights:
     """`path` is a checkpoint file, or a folder as transformers and timm save it."""
     file = path if path.is_file() else next((path / name for name in WEIGHT_FILES if (path / name).is_file()), None)
+    if path.suffix == ".onnx" or (file is None and any(path.glob("*.onnx"))):
+        raise UserError(f"{path} is an export for ONNX runtimes. Give the model that it was made from.")
     if file is None:
         raise UserError(f"{path} is not a run or a model folder: it holds neither {' nor '.join(WEIGHT_FILES)}.")
     hints = _hints(file)

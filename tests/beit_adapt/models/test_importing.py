@@ -85,6 +85,22 @@ def test_classifiers_match_transformers_in_and_out(build, tmp_path):
     assert processed.pixel_values.shape == (1, 3, 48, 48)
 
 
+@pytest.mark.parametrize("library", ["transformers", "timm"])
+def test_the_unknown_class_is_no_class_after_export(library, classifier, tmp_path):
+    cli("export", classifier, "--format", library, "--out", tmp_path)
+    before, after, images = load_model(classifier), load_model(tmp_path), torch.rand(2, 3, 32, 32)
+    assert before.head_config.unknown_class
+    assert (after.class_names, after.head_config) == (before.class_names, before.head_config)
+    close(after(images), before(images))
+
+
+def test_an_onnx_export_is_not_called_damaged(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x0a")
+    for path in (tmp_path, tmp_path / "model.onnx"):
+        with pytest.raises(UserError, match="export for ONNX"):
+            load_model(path)
+
+
 @pytest.mark.parametrize("name", ["beit_base_patch16_224", "vit_base_patch16_224", "vit_small_patch14_reg4_dinov2"])
 def test_timm_files_match_timm(name, tmp_path):
     side = 42 if "patch14" in name else 48
