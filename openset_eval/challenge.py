@@ -10,14 +10,16 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError, some
+from beit_adapt.files import read_json
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import write_results
+from beit_adapt.training.run_folder import RESULTS_FILE
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
 from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, read_list
+from openset_eval.lists import Targets, read_list, require_class_numbers
 from openset_eval.metrics import score_curves, score_submission, separation
 from openset_eval.predictions import predict
 from openset_eval.scores import FeatureScores
@@ -52,6 +54,12 @@ def _report(
     write_results(out, headline | results)
 
 
+def _recorded_classes(folder: Path) -> list[str]:
+    """The model's, where it wrote the submission in `folder`."""
+    results = read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).is_file() else None
+    return results.get("class_names", []) if isinstance(results, dict) else []
+
+
 def _score_files(path: Path, settings: VisdaSettings) -> None:
     if path.is_dir():
         files = {name: path / file for name, file in FILE_NAMES.items() if (path / file).exists()}
@@ -59,18 +67,22 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         files = {"adapted" if path.name == FILE_NAMES["adapted"] else "source_only": path}
     if not files:
         raise UserError(f"--submission: {path} holds neither {' nor '.join(FILE_NAMES.values())}.")
-    known = settings.known_classes or IMAGENET_CLASSES
+    names = _recorded_classes(path if path.is_dir() else path.parent)
+    known = settings.known_classes or len(names) or IMAGENET_CLASSES
+    if not (settings.known_classes or names):
+        say(f"Labels from {known:,} on count as unknown, as in VisDA. --known_classes changes that.")
     if not settings.list.is_dir():
         targets = read_list(settings.list, settings.root)
-    elif known == IMAGENET_CLASSES:
-        targets = read_folder(settings.list, imagenet_wnids(), settings.all_unknown)
+        require_class_numbers(targets, names, settings.list)
+    elif known in (len(names), IMAGENET_CLASSES):
+        targets = read_folder(settings.list, names if known == len(names) else imagenet_wnids(), settings.all_unknown)
     else:
         raise UserError("--list: only a model knows which class a folder's name stands for. Give a list file.")
     if targets.labels is None:
         raise UserError(f"--list: {settings.list} has no labels to score the submission against.")
     submissions = {name: read_submission(file, targets, known) for name, file in files.items()}
     scores = {name: submission.scores for name, submission in submissions.items()}
-    _report(targets, submissions, scores, {"known_classes": known}, settings.out)
+    _report(targets, submissions, scores, {"known_classes": known, "class_names": names}, settings.out)
 
 
 def _require_files(targets: Targets) -> None:
@@ -92,10 +104,12 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
     score = settings.score or ("mahalanobis" if settings.source else "max_softmax")
     if score == "unknown_class" and not model.head_config.unknown_class:
         raise UserError(f"--score unknown_class: {name} was not trained with the unknown class.")
+    if listed is not None:
+        require_class_numbers(listed, model.class_names, settings.list)
     targets = listed or read_folder(settings.list, model.class_names, settings.all_unknown)
     images = replace(targets, labels=None)  # all that prediction and adaptation get to see
 
-    results: dict[str, Any] = {"known_classes": known, "score": score}
+    results: dict[str, Any] = {"known_classes": known, "class_names": model.class_names, "score": score}
     with inferring(model, settings.precision):
         head = known_head(model)
         source = None if settings.source is None else source_statistics(model, settings.source, settings)
@@ -109,6 +123,7 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
         for entry, submission in submissions.items():
             write_submission(settings.out / FILE_NAMES[entry], targets, submission)
             say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
+        say(f"Classes: {some([f'{index} {name}' for index, name in enumerate(model.class_names)], 12)}.")
         _report(targets, submissions, before.scores, results, settings.out)
 
     ranks.from_first(finish)

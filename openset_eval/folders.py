@@ -28,8 +28,16 @@ def _objectnet_classes(mappings: Path) -> dict[str, list[int]]:
     }
 
 
+def _class_folder(root: Path, path: str, classes: dict[str, list[int]]) -> str:
+    """The folder on the way to an image that names a class, or else the one that it lies in."""
+    folders = unicodedata.normalize("NFC", path if "/" in path else f"{root.name}/{path}").split("/")[:-1]
+    if len(named := sorted(classes.keys() & folders)) > 1:
+        raise UserError(f"{root / path} lies in the folders of several classes: {some(named)}. Give a list file.")
+    return named[0] if named else folders[-1]
+
+
 def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None) -> Targets:
-    """An image's class is the folder that it lies in. A folder that names none of the model's classes is unknown."""
+    """An image is unknown if none of its folders names one of the model's classes."""
     if (root / "mappings").is_dir() and (root / "images").is_dir():
         if len(class_names) != 1000:
             raise UserError(f"{root} is ObjectNet, which needs a model of ImageNet's 1,000 classes.")
@@ -41,7 +49,7 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     if all_unknown or (all_unknown is None and re.fullmatch(r"imagenet[-_ ]?o", root.name, re.IGNORECASE)):
         return Targets(root, paths, np.full(len(paths), unknown))
 
-    folders = [unicodedata.normalize("NFC", (root / path).parent.name) for path in paths]
+    folders = [_class_folder(root, path, classes) for path in paths]
     if classes.keys().isdisjoint(folders):
         say(f"No folder in {root} names one of the model's classes, so the images count as unlabelled.")
         return Targets(root, paths, None)

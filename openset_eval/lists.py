@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from beit_adapt.data.images import SUFFIXES
-from beit_adapt.errors import UserError
+from beit_adapt.errors import UserError, some
 from beit_adapt.files import numbered_lines
 
 # A path runs to its last image suffix, so it may hold spaces and commas.
@@ -76,3 +76,16 @@ def read_list(file: Path, root: Path | None) -> Targets:
         if labels and len(labels) != len(paths):
             raise UserError(f"{file}, line {number}: some lines have a label and some do not. Label all or none.")
     return Targets(root or file.parent, paths, np.array(labels) if labels else None)
+
+
+def require_class_numbers(targets: Targets, class_names: Sequence[str], file: Path) -> None:
+    """Classes named 1 to 5 have the numbers 0 to 4. Only a label that is no name shows that a list knows it."""
+    if targets.labels is None or not all(map(str.isdecimal, class_names)):
+        return
+    names, labels = set(map(int, class_names)), set(np.unique(targets.labels).tolist())
+    only_numbers = set(range(len(names))) - names
+    if only_numbers and labels & names and not labels & only_numbers:
+        raise UserError(
+            f"The labels in {file} look like the names of the model's classes ({some(class_names)}). A list counts "
+            f"classes from 0, so '{class_names[0]}' is 0. Renumber it, or give --list a folder of class folders."
+        )

@@ -36,7 +36,7 @@ class VisdaSettings(DeviceSettings):
     root: Existing | None = None
     """Where the list's paths start. Default: the list's folder."""
     known_classes: Count | None = None
-    """Labels from this number on are unknown. Default: the model's classes, or 1000 for a submission."""
+    """Labels from this number on are unknown. Default: the model's classes, or 1000 for another tool's submission."""
     all_unknown: bool | None = None
     """Every image in the folder is unknown. Default: true for a folder named imagenet-o."""
     source: DataAddress | None = None

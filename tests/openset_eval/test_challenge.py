@@ -36,7 +36,7 @@ def test_labels_change_no_prediction_and_the_files_score_the_same(visda, world, 
     assert results(tmp_path / "unlabelled")["acc"] is None
 
     cli(
-        "visda --known_classes 4 --submission",
+        "visda --submission",
         tmp_path / "labelled",
         "--list",
         tmp_path / "labelled.txt",

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError
 from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, plain_path, read_list
+from openset_eval.lists import Targets, plain_path, read_list, require_class_numbers
 from openset_eval.metrics import score_submission, subsets
 from openset_eval.submissions import Submission
 from tests.support import cli, noise, refusal, results, save
@@ -142,6 +143,23 @@ def test_imagenet_variants_as_downloaded(tmp_path):
     assert c.labels.tolist() == [1, 1] and list(subsets(c)) == ["fog", "snow"]
     o = read_folder(folder_of(tmp_path / "imagenet-o", "n01443537/a.b.JPEG"), imagenet_wnids(), None)
     assert o.labels.tolist() == [1000] and plain_path(o.paths[0]) == "n01443537/a.b.JPEG"
+
+
+def test_a_class_folder_may_have_sub_folders(tmp_path):
+    root = folder_of(tmp_path, "cat/a.jpg", "dog/more/a.jpg", "wolf/more/a.jpg")
+    assert read_folder(root, ["cat", "dog"], None).labels.tolist() == [0, 1, 2]
+    assert read_folder(root / "cat", ["cat", "dog"], None).labels.tolist() == [0]
+    with pytest.raises(UserError, match="several classes: cat, dog"):
+        read_folder(folder_of(root, "dog/cat/a.jpg"), ["cat", "dog"], None)
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "refused"),
+    [("123", [1, 2, 3], True), ("123", [0, 1, 3], False), ("012", [1, 2], False), ("abc", [1, 2, 3], False)],
+)
+def test_class_names_are_not_taken_for_their_numbers(names, labels, refused, tmp_path):
+    with pytest.raises(UserError, match="'1' is 0") if refused else nullcontext():
+        require_class_numbers(Targets(tmp_path, [], np.array(labels)), list(names), tmp_path)
 
 
 def test_objectnet_as_downloaded(tmp_path):
