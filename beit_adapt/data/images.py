@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +11,19 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
-from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.console import say
+from beit_adapt.errors import DamagedImage, UserError, some
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+MASK_FOLDER = re.compile(r"(^|/)(labels?|masks?|annotations?|ann_dir|gt(fine|coarse)?)/", re.IGNORECASE)
+BIT_DEPTHS = (8, 10, 12, 16, 32)
 UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
 
@@ -27,7 +33,7 @@ def is_clutter(name: str) -> bool:
 
 def find_images(root: Path) -> list[str]:
     """Sorted paths below `root`, relative to it. Links are followed, except back into a folder above them."""
-    found = []
+    found, unread = [], []
 
     def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
         if (real := os.path.realpath(folder)) in above:
@@ -39,11 +45,19 @@ def find_images(root: Path) -> list[str]:
                 visit(entry.path, f"{prefix}{entry.name}/", above | {real})
             elif entry.name.lower().endswith(SUFFIXES):
                 found.append(prefix + entry.name)
+            elif entry.name.lower().endswith(UNREAD_SUFFIXES):
+                unread.append(prefix + entry.name)
 
     visit(str(root), "", frozenset())
+    if unread:
+        say(f"These images in {root} are left out until they are converted to JPEG or PNG: {some(sorted(unread), 3)}.")
     if not found:
         raise UserError(f"{root} holds no images (files ending in {', '.join(SUFFIXES)}).")
     return sorted(found)
+
+
+def without_masks(names: list[str]) -> list[str]:
+    return [name for name in names if not MASK_FOLDER.search(name)]
 
 
 @contextmanager
@@ -78,15 +92,24 @@ def upright_size(path: Path) -> tuple[int, int]:
         return (image.width, image.height) if orientation(image) >= FIRST_SIDEWAYS else (image.height, image.width)
 
 
+def _eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """Cameras store 10 or 12 bits in 16 without scaling them, and the top byte of those is black."""
+    depth = next(depth for depth in BIT_DEPTHS if int(pixels.max()) < 1 << depth)
+    return (pixels.clip(min=0) >> (depth - 8)).astype(np.uint8)
+
+
 def as_shown(image: Image.Image) -> Image.Image:
     """8-bit RGB, turned upright as a viewer shows it. Decodes an image that is `opened`."""
+    deep_colour = isinstance(image, ImageFile) and re.search(r"RGB[AX]?;16[BLN]", str(image.tile))
     image.load()
+    if deep_colour and np.asarray(image)[..., :3].max() < 16:  # Pillow keeps only the top byte
+        raise ValueError("its colours fill at most 12 of their 16 bits, which is black; scale them to the full range")
     with suppress(Exception):  # broken EXIF leaves the image as it is stored
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # convert() would clip 16 bits rather than scale them
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        return Image.fromarray(_eight_bits(np.asarray(image))).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -2,6 +2,7 @@ import struct
 import unicodedata
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,8 @@ from torchvision import transforms
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.colour import BRIGHTNESS, CONTRAST, SATURATION, apply_changes, draw_changes
-from beit_adapt.data.images import read_image, to_tensor, upright_size
-from beit_adapt.data.pixels import centre_crop
+from beit_adapt.data.images import find_images, read_image, to_tensor, upright_size
+from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError
 from tests.support import noise, save
 
@@ -24,11 +25,28 @@ from tests.support import noise, save
         ("alpha.png", Image.new("RGBA", (8, 6), (100, 100, 100, 255))),
         ("cmyk.jpg", Image.new("RGB", (8, 6), (100, 100, 100)).convert("CMYK")),
         ("deep.png", Image.fromarray(np.full((6, 8), 100 * 257, np.uint16))),
+        *((f"{bits}_bits.png", Image.fromarray(np.full((6, 8), 100 << bits - 8, np.uint16))) for bits in (8, 12)),
+        ("camera.jfif", Image.new("RGB", (8, 6), (100, 100, 100))),
         ("palette.png", Image.new("RGB", (8, 6), (100, 100, 100)).quantize()),
     ],
 )
 def test_every_mode_gives_the_same_rgb(name, image, tmp_path):
     assert np.array_equal(read_image(save(image, tmp_path / name)), np.full((6, 8, 3), 100))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_colours_that_would_be_read_as_black_are_refused(name, tmp_path):
+    cv2.imwrite(tmp_path / name, np.full((6, 8, 3), 100 * 257, np.uint16))
+    assert read_pixels(tmp_path / name).unique().tolist() == [100]
+    cv2.imwrite(tmp_path / name, np.full((6, 8, 3), 4000, np.uint16))
+    with pytest.raises(DamagedImage, match="12 of their 16 bits"):
+        read_pixels(tmp_path / name)
+
+
+def test_photos_in_other_formats_are_named(tmp_path, capsys):
+    for name in ("a.jfif", "b.HEIC", "notes.txt"):
+        (tmp_path / name).touch()
+    assert find_images(tmp_path) == ["a.jfif"] and capsys.readouterr().out.endswith("PNG: b.HEIC.\n")
 
 
 def test_a_png_named_jpeg_and_broken_exif_are_read(tmp_path):
