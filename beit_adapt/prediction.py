@@ -1,76 +1,90 @@
 """`beit-adapt predict`: masks from a segmenter, or a table from a classifier."""
 
 import csv
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from more_itertools import sliced
 from torch import Tensor
 
 from beit_adapt.console import say, track
-from beit_adapt.data.images import find_images, read_image
-from beit_adapt.data.loader import evaluation_batches, load_each
+from beit_adapt.data.images import find_images, without_masks
+from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.pixels import centre_crop, read_pixels
-from beit_adapt.errors import UserError
+from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
+from beit_adapt.mask_files import plan_files
 from beit_adapt.models.loading import load_model
 from beit_adapt.models.networks import Classifier, Segmenter
 from beit_adapt.models.windows import size_of
-from beit_adapt.pictures import overlay
 from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
 
 BATCH_SIZE = 32
 
 
-def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> Iterator[np.ndarray]:
-    """Each image's class numbers, at its own size."""
+def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> Iterator[np.ndarray | str]:
+    """Each image's class numbers at its own size, or why it cannot be read."""
 
-    def load(path: Path) -> tuple[Tensor, tuple[int, int]]:
-        image = read_pixels(path)
+    def load(path: Path) -> tuple[Tensor, tuple[int, int]] | str:
+        try:
+            image = read_pixels(path)
+        except DamagedImage as cause:
+            return str(cause)
         return at_model_scale(image, model), size_of(image)
 
-    for image, size in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
-        yield segment(model, image.to(model.device), size).cpu().numpy()
+    for loaded in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
+        yield loaded if isinstance(loaded, str) else segment(model, loaded[0].to(model.device), loaded[1]).cpu().numpy()
 
 
-def _write_masks(model: Segmenter, root: Path, names: list[str], settings: PredictSettings) -> None:
+def _write_masks(model: Segmenter, root: Path, names: list[str], settings: PredictSettings) -> list[str]:
+    """Returns what is wrong with each image that was left out."""
     apply_overrides(model, settings)
-    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
-    shared = Counter(stems)
-    for name, stem, mask in zip(
-        names, stems, masks_for(model, [root / name for name in names], settings.workers), strict=True
-    ):
-        stem = stem if shared[stem] == 1 else name  # a.jpg and a.png must not share a mask
-        with published(settings.out / f"{stem}.png") as draft:
-            Image.fromarray(mask).save(draft)
-        if settings.overlays:
-            with published(settings.out / "overlays" / f"{stem}.jpg") as draft:
-                overlay(read_image(root / name), mask).save(draft, quality=90)
+    names = without_masks(names) or names
+    paths, planned, faults = [root / name for name in names], plan_files(names, settings.out, settings.overlays), []
+    for path, files, mask in zip(paths, planned, masks_for(model, paths, settings.workers), strict=True):
+        if isinstance(mask, str):
+            faults.append(mask)
+        else:
+            files.write(path, mask)
     legend = ", ".join(f"{index} {name}" for index, name in enumerate(model.class_names))
-    say(f"Wrote {len(names)} masks to {settings.out}. Values: {legend}.")
+    say(f"Wrote {len(names) - len(faults)} masks to {settings.out}. Values: {legend}.")
+    return faults
 
 
-def _write_table(model: Classifier, root: Path, names: list[str], settings: PredictSettings) -> None:
-    def sample(index: int) -> dict[str, Tensor]:
-        pixels = read_pixels(root / names[index])
-        return {"image": centre_crop(pixels, model.config.image_size, model.head_config.crop_ratio)}
+def _write_table(model: Classifier, root: Path, names: list[str], settings: PredictSettings) -> list[str]:
+    """Returns what is wrong with each image that was left out."""
 
-    workers, known, unread = pick_workers(settings.workers, model.device), len(model.class_names), iter(names)
-    table = settings.out / "predictions.csv"
+    def load(group: Sequence[str]) -> tuple[list[str], Batch, list[str]]:
+        samples, faults = {}, []
+        for name in group:
+            try:
+                pixels = read_pixels(root / name)
+                samples[name] = {"image": centre_crop(pixels, model.config.image_size, model.head_config.crop_ratio)}
+            except DamagedImage as cause:
+                faults.append(str(cause))
+        return list(samples), collate(list(samples.values())) if samples else {}, faults
+
+    groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
+    loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
     with published(table) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["path", "class", "name", "confidence"])
-        for batch in evaluation_batches(sample, len(names), BATCH_SIZE, workers, model.device, "Predicting"):
-            confidences, classes = torch.softmax(model(batch["image"])[:, :known].float(), dim=1).max(1)
-            for confidence, index in zip(confidences.tolist(), classes.tolist(), strict=True):
-                name = spreadsheet_text(model.class_names[index])
-                rows.writerow([spreadsheet_text(next(unread)), index, name, f"{confidence:.4f}"])
-    say(f"Wrote {len(names)} predictions to {table}.")
+        for paths, batch, new_faults in track(loaded, "Predicting", len(groups)):
+            faults += new_faults
+            if paths:
+                rows.writerows(_rows(model, paths, to_device(batch, model.device)["image"]))
+    say(f"Wrote {len(names) - len(faults)} predictions to {table}.")
+    return faults
+
+
+def _rows(model: Classifier, paths: list[str], images: Tensor) -> Iterator[list[object]]:
+    confidences, classes = torch.softmax(model(images)[:, : len(model.class_names)].float(), dim=1).max(1)
+    for path, index, confidence in zip(paths, classes.tolist(), confidences.tolist(), strict=True):
+        yield [spreadsheet_text(path), index, spreadsheet_text(model.class_names[index]), f"{confidence:.4f}"]
 
 
 def run(settings: PredictSettings) -> None:
@@ -81,7 +95,7 @@ def run(settings: PredictSettings) -> None:
     model = load_model(str(settings.model))
     with inferring(model, settings.precision):
         if isinstance(model, Classifier):
-            _write_table(model, root, names, settings)
+            faults = _write_table(model, root, names, settings)
         elif not isinstance(model, Segmenter):
             raise UserError(f"{settings.model} has no classes to predict. Give a classifier or a segmenter.")
         elif settings.out == root or (images.is_dir() and settings.out.is_relative_to(root)):
@@ -91,4 +105,6 @@ def run(settings: PredictSettings) -> None:
         elif settings.out == root.with_name("labels"):
             raise UserError(f"--out: masks in {settings.out} would replace the labels. Choose another folder.")
         else:
-            _write_masks(model, root, names, settings)
+            faults = _write_masks(model, root, names, settings)
+    if faults:
+        raise UserError("\n  ".join([f"{len(faults):,} of the images have no prediction:", *faults]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from beit_adapt.data.images import find_images, opened
+from beit_adapt.data.images import find_images, opened, without_masks
 from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import Size
 from uda_seg.masks import IGNORE, Coding
@@ -16,7 +16,6 @@ CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 
 SYNTHIA_IDS = (3, 4, 2, 21, 5, 7, 15, 9, 6, 16, 1, 10, 17, 8, 18, 19, 20, 12, 11)
 TRAIN_IDS = tuple(range(19))
 ROAD_COLOUR = [128, 64, 128]
-MASK_FOLDER = re.compile(r"(^|/)(labels?|masks?|annotations?|ann_dir|gt(fine|coarse)?)/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class ImageSplit:
             if re.match(pattern, name) and name.endswith(self.layout.image_ending)
         ]
         if self.layout is IMAGES_ONLY:
-            self.names = [name for name in self.names if not MASK_FOLDER.search(name)]
+            self.names = without_masks(self.names)
         if not self.names:
             raise UserError(f"{root} is laid out like {self.layout.name}, but has no images for a '{split}' split.")
         self.images = [root / self.layout.images / name for name in self.names]

@@ -32,6 +32,8 @@ def run(settings: SubmitSettings) -> None:
     path = settings.out / f"{data.layout.name.lower()}_{settings.split}.zip"
     with inferring(model, settings.precision), published(path) as draft, ZipFile(draft, "w") as archive:
         for image, mask in zip(data.images, masks_for(model, data.images, settings.workers), strict=True):
+            if isinstance(mask, str):  # the servers need every image
+                raise UserError(mask)
             encoded = io.BytesIO()
             Image.fromarray(ids[mask]).save(encoded, "PNG")
             archive.writestr(folder + image.name, encoded.getvalue())

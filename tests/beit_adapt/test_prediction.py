@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
-from beit_adapt import load_model, segmenting
+from beit_adapt import load_model, prediction, segmenting
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
 from beit_adapt.models.networks import Segmenter, as_float
 from beit_adapt.models.windows import window_starts
@@ -78,3 +79,44 @@ def test_the_wrong_kind_of_model_is_named(classifier, tokenizer, world, tmp_path
     data = world / "scenes/dusk_val"
     assert "holds a classifier, but a segmenter" in refusal("evaluate", classifier, data, "--out", tmp_path)
     assert "holds a tokenizer, but a model" in refusal("predict", tokenizer, data, "--out", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["b.png", "overlays/b.jpg"])
+def test_predict_replaces_no_file_of_the_users(name, segmenter, tmp_path):
+    for stem in "ab":
+        save(noise(8, 8), tmp_path / f"night/{stem}.jpg")
+    theirs = save(noise(8, 8), tmp_path / "out" / name)
+    before = theirs.read_bytes()
+    assert name in refusal("predict", segmenter, tmp_path / "night", "--out", tmp_path / "out")
+    assert theirs.read_bytes() == before and not (tmp_path / "out/a.png").exists()
+
+
+def test_predict_replaces_its_own_masks_until_they_are_corrected(segmenter, tmp_path):
+    command = "predict", segmenter, save(noise(8, 8), tmp_path / "night/a.jpg"), "--out", tmp_path / "out"
+    cli(*command)
+    cli(*command)
+    mask, text = Image.open(tmp_path / "out/a.png"), PngInfo()
+    text.add_text("Software", mask.info["Software"])
+    mask.point(lambda value: value + 1).save(tmp_path / "out/a.png", pnginfo=text)
+    assert "edited since" in refusal(*command)
+
+
+def test_predict_passes_over_masks_as_training_does(segmenter, tmp_path):
+    for name in ("a.jpg", "labels/a.png"):
+        save(noise(8, 8), tmp_path / "night" / name)
+    cli("predict", segmenter, tmp_path / "night", "--overlays false --out", tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a.png"]
+
+
+def test_unreadable_images_are_all_named_and_cost_no_other_its_prediction(segmenter, classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction, "BATCH_SIZE", 2)
+    for stem in "de":
+        save(noise(32, 32), tmp_path / f"night/{stem}.jpg")
+    cli("predict", classifier, tmp_path / "night", "--precision fp32 --out", tmp_path / "clean")
+    for stem in "abc":
+        (tmp_path / f"night/{stem}.jpg").touch()
+    for model in (segmenter, classifier):
+        message = refusal("predict", model, tmp_path / "night", "--precision fp32 --out", tmp_path / "out")
+        assert all(f"{stem}.jpg cannot be read" in message for stem in "abc")
+    assert sorted(path.name for path in (tmp_path / "out").glob("*.png")) == ["d.png", "e.png"]
+    assert (tmp_path / "out/predictions.csv").read_text() == (tmp_path / "clean/predictions.csv").read_text()
