@@ -98,6 +98,11 @@ def digest(parts: Iterable[object]) -> str:
     return hashed.hexdigest()[:32]
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def file_stamp(path: Path) -> tuple[str, int, int]:
     """Changes whenever the file does."""
     status = path.stat()

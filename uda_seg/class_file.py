@@ -4,11 +4,14 @@ import re
 import unicodedata
 from pathlib import Path
 
-from beit_adapt.errors import UserError
+from beit_adapt.console import say
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from beit_adapt.errors import UserError, some
 from beit_adapt.files import numbered_lines
-from uda_seg.masks import IGNORE, Coding, colour_value, describe_value
+from uda_seg.layouts import LabelledSplit
+from uda_seg.masks import COLOUR, IGNORE, Coding, colour_value, describe_value
 
-IGNORED_NAME = "ignore"
+CLASS_FILE, IGNORED_NAME = "classes.txt", "ignore"
 VALUE = re.compile(r"#(?P<hex>[0-9a-fA-F]{6})\b|[(\[]?(\d+)\s*,\s*(\d+)\s*,\s*(\d+)(?!\s*,|\d)[)\]]?|(?P<number>\d+)")
 FORMS = "Write one class a line, as 'road', 'road: 7', 'road: 7 8', 'road: 128,64,128' or 'road: #804080'."
 
@@ -48,10 +51,10 @@ def read_class_file(path: Path) -> Coding:
         lines[name] = number
         for value in _parse_values(values, where) if colon else []:
             if meanings.setdefault(value, name) != name:
-                raise UserError(f"{where}: {describe_value(value)} already stands for '{meanings[value]}'.")
+                raise UserError(f"{where}: {describe_value(value)} already stands for '{meanings[value]}'. {FORMS}")
 
     valued = set(meanings.values())
-    names = [name for name in lines if name != IGNORED_NAME or name not in valued]
+    names = [name for name in lines if name.lower() != IGNORED_NAME or name not in valued]
     bare = [name for name in names if name not in valued]
     if bare and len(bare) < len(names):
         raise UserError(f"{path}, line {lines[bare[0]]}: '{bare[0]}' has no mask value, though other classes do.")
@@ -62,3 +65,37 @@ def read_class_file(path: Path) -> Coding:
         )
     classes = {value: names.index(name) if name in names else IGNORE for value, name in meanings.items()}
     return Coding.from_pairs(tuple(names), tuple(classes.items()))
+
+
+def nearby_class_file(data: LabelledSplit) -> Path | None:
+    """In the set's folder or beside it. A benchmark has its own classes."""
+    places = () if data.layout.ids else (data.root, data.root.parent)
+    return next((folder / CLASS_FILE for folder in places if (folder / CLASS_FILE).is_file()), None)
+
+
+def find_coding(source: LabelledSplit, class_file: Path | None) -> Coding:
+    if class_file is None and source.layout.ids:
+        return Coding.plain(CITYSCAPES_CLASSES)
+    if (class_file := class_file or nearby_class_file(source)) is None:
+        raise UserError(f"--classes: {source.root} needs a class file, with one class name a line in the masks' order.")
+    coding = read_class_file(class_file)
+    say(f"{len(coding.class_names)} classes from {class_file}.")
+    return coding
+
+
+def matched_coding(class_file: Path, class_names: tuple[str, ...]) -> Coding:
+    """For a set that is scored: its classes are matched to the model's by name."""
+    coding = read_class_file(class_file)
+    if differing := sorted(set(coding.class_names) ^ set(class_names)):
+        raise UserError(f"{class_file} and the model disagree about {some(differing)}. Both need the same classes.")
+    say(f"The masks to score are read as {class_file} says.")
+    return coding.in_order(class_names)
+
+
+def overruled(training: Coding, class_file: Path | None) -> Coding:
+    """A scored set's own class file goes before the training's. Numbers that it does not mention stay ignored."""
+    if class_file is None:
+        return training
+    coding = matched_coding(class_file, training.class_names)
+    ignored = {value for value, index in training.classes.items() if index == IGNORE and not value & COLOUR}
+    return coding.ignoring(*ignored - coding.classes.keys())

@@ -4,32 +4,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from beit_adapt.console import say
-from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.order import SampleOrder, Stream
-from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.errors import DamagedImage
 from beit_adapt.files import digest
 from beit_adapt.training.damage import DamageLog
-from uda_seg.class_file import read_class_file
+from uda_seg.class_file import find_coding, nearby_class_file, overruled
 from uda_seg.crops import Cropper
-from uda_seg.label_statistics import damage, pixel_counts, require_scorable, unseen_classes
+from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
-from uda_seg.masks import Coding
 from uda_seg.rare_classes import RareClassSampler, class_weights
 from uda_seg.settings import AdaptationSettings
-
-CLASS_FILE = "classes.txt"
-
-
-def find_coding(source: LabelledSplit, class_file: Path | None) -> Coding:
-    if class_file is None and source.layout.ids:
-        return Coding.plain(CITYSCAPES_CLASSES)
-    nearby = (folder / CLASS_FILE for folder in (source.root, source.root.parent) if (folder / CLASS_FILE).is_file())
-    if (class_file := class_file or next(nearby, None)) is None:
-        raise UserError(f"--classes: {source.root} needs a class file, with one class name a line in the masks' order.")
-    coding = read_class_file(class_file)
-    say(f"{len(coding.class_names)} classes from {class_file}.")
-    return coding
 
 
 def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
@@ -42,6 +26,12 @@ def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
     return None
 
 
+def _own_class_file(val: LabelledSplit, source: LabelledSplit) -> Path | None:
+    """A copy of the source's says nothing new, and --classes overrules both."""
+    ours, theirs = nearby_class_file(val), nearby_class_file(source)
+    return None if ours and theirs and ours.read_bytes() == theirs.read_bytes() else ours
+
+
 class Domains:
     def __init__(self, settings: AdaptationSettings) -> None:
         self.source = source = LabelledSplit(settings.source, "train")
@@ -51,14 +41,15 @@ class Domains:
 
         self.coding = find_coding(source, settings.classes).ignoring(settings.ignore_label)
         meanings = self.coding.class_names, self.coding.as_pairs()
-        self.identity = digest([source.names, self.target and self.target.names, meanings])
+        self.identity = digest([source.names, self.target and self.target.names, meanings, mask_checksums(source)])
         self.source_coding = source.coding(self.coding)
         counts = pixel_counts(source, self.source_coding)
         # Rare-class sampling never draws these pairs, so training would not meet them.
         DamageLog(settings.train.max_damaged_share).report(damage(source, self.source_coding, counts), len(source))
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)
         if self.val is not None:
-            require_scorable(self.val, self.val.coding(self.coding))
+            self.val_coding = overruled(self.coding, _own_class_file(self.val, source))
+            require_scorable(self.val, self.val.coding(self.val_coding))
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
         usual_size = (target and target.layout.training_size(settings.hrda)) or source_size

@@ -1,6 +1,7 @@
 """IoU from one confusion matrix over a whole set, as the Cityscapes benchmark measures it."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -11,14 +12,13 @@ from beit_adapt.console import percent, say, show_table
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import read_pixels
-from beit_adapt.errors import UserError, some
 from beit_adapt.hardware import inferring, pick_device, pick_workers
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.reports.writing import write_results
 from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.training.task import Results
-from uda_seg.class_file import read_class_file
+from uda_seg.class_file import matched_coding, nearby_class_file, overruled
 from uda_seg.label_statistics import require_scorable
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import Coding, read_mask
@@ -87,14 +87,10 @@ def show_results(results: Results) -> None:
         say(f"Over 19 classes {percent(results['miou_19'])}; over SYNTHIA's 16, {percent(results['miou_16'])}.")
 
 
-def _own_coding(model: Segmenter, settings: EvaluateSettings) -> Coding:
-    if settings.classes is None:
-        return Coding.from_pairs(model.class_names, model.head_config.mask_values)
-    coding = read_class_file(settings.classes)
-    if set(coding.class_names) != set(model.class_names):
-        differing = sorted(set(coding.class_names) ^ set(model.class_names))
-        raise UserError(f"--classes: {settings.classes} and the model disagree about {some(differing)}.")
-    return coding.in_order(model.class_names)
+def _own_coding(model: Segmenter, data: LabelledSplit, class_file: Path | None) -> Coding:
+    if class_file is not None:
+        return matched_coding(class_file, model.class_names)
+    return overruled(Coding.from_pairs(model.class_names, model.head_config.mask_values), nearby_class_file(data))
 
 
 def run(settings: EvaluateSettings) -> None:
@@ -102,9 +98,9 @@ def run(settings: EvaluateSettings) -> None:
     data = LabelledSplit(settings.data, settings.split)
     model = load_kind(settings.model, Segmenter)
     apply_overrides(model, settings)
-    coding = _own_coding(model, settings).ignoring(settings.ignore_label)
+    coding = _own_coding(model, data, settings.classes).ignoring(settings.ignore_label)
     require_scorable(data, data.coding(coding))
     with inferring(model, settings.precision):
         results = evaluate(model, data, coding, settings.workers)
     show_results(results)
-    ranks.from_first(lambda: write_results(settings.out, results))
+    ranks.from_first(lambda: write_results(settings.out, results | {"model": settings.model}))

@@ -10,7 +10,7 @@ from beit_adapt.errors import UserError
 from beit_adapt.pictures import save_sheet
 from beit_adapt.reports.page import Section, Table, write_page
 from beit_adapt.reports.sections import sheet
-from uda_seg.domains import find_coding
+from uda_seg.class_file import find_coding
 from uda_seg.layouts import IMAGES_ONLY, ImageSplit, LabelledSplit, detect_layout
 from uda_seg.mask_survey import MaskSurvey
 from uda_seg.masks import Coding

@@ -8,9 +8,9 @@ from beit_adapt.console import say
 from beit_adapt.data.images import upright_size
 from beit_adapt.data.loader import read_all
 from beit_adapt.errors import DamagedImage, UserError, some
-from beit_adapt.files import Arrays, cached_arrays, file_stamp
+from beit_adapt.files import Arrays, cached_arrays, checksum, file_stamp
 from uda_seg.layouts import LabelledSplit
-from uda_seg.masks import IGNORE, Coding, read_mask
+from uda_seg.masks import IGNORE, Coding, describe_value, read_mask
 
 # GTA5 has sixty labels whose shape is a few percent off their image's.
 SHAPE_TOLERANCE = 0.05
@@ -50,6 +50,16 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
     return counts
 
 
+def mask_checksums(data: LabelledSplit) -> list[str]:
+    """They outlast a copy of the set, and not a correction."""
+
+    def read() -> Arrays:
+        sums = read_all(lambda index: checksum(data.labels[index]), len(data), "Hashing masks")
+        return {"sums": np.array(list(sums))}
+
+    return cached_arrays("mask-checksums", map(file_stamp, data.labels), read)["sums"].tolist()
+
+
 def damage(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> list[str]:
     """What is wrong with each pair that could not be counted."""
     causes = []
@@ -67,7 +77,9 @@ def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> t
     totals = dict(zip(coding.class_names, counts.sum(0).tolist(), strict=False))
     seen = [name for name, total in totals.items() if total]
     if len(seen) < 2:
-        values = [index for index, total in enumerate(totals.values()) if total] + [IGNORE] * bool(counts[:, -1].any())
+        held = [index for index, total in enumerate(totals.values()) if total]
+        values = [describe_value(value) for value, index in coding.classes.items() if index in held]
+        values += [str(IGNORE)] * bool(counts[:, -1].any())
         raise UserError(
             f"The masks in {data.root} hold {'only ' + seen[0] if seen else 'no class'} (values {some(values)}; "
             f"{IGNORE} is ignored), so there is nothing to learn. If {IGNORE} is a class, say so in the class file: "

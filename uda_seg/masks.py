@@ -132,10 +132,23 @@ def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
     return red if is_grey else COLOUR | red << 16 | green << 8 | blue
 
 
+def _require_no_class_in_alpha(values: np.ndarray, alpha: np.ndarray, path: Path) -> None:
+    """Alpha is not read. Values between its extremes are let pass, since a brush leaves them along its edges."""
+    least, most = alpha.min(), alpha.max()
+    if least < most and len(both := np.intersect1d(values[alpha == least], values[alpha == most])):
+        raise UserError(
+            f"{path} has pixels of the value {describe_value(int(both[0]))} that differ only in transparency, which "
+            "is not read. Save the mask without it, with a value or colour for each class."
+        )
+
+
 def read_values(path: Path, coding: Coding) -> np.ndarray:
     """(height, width) values as the file holds them, with colours packed."""
     with opened(path, path) as image:
-        return _values(image, coding, path)
+        values = _values(image, coding, path)
+        if "A" in image.getbands() and not coding.in_red_channel:
+            _require_no_class_in_alpha(values, np.asarray(image.getchannel("A")), path)
+        return values
 
 
 def translate(values: np.ndarray, meaning: Callable[[int], int]) -> np.ndarray:

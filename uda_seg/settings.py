@@ -191,7 +191,7 @@ class EvaluateSettings(InferenceSettings):
     split: str = "val"
     """The split of Cityscapes or ACDC."""
     classes: File | None = None
-    """The class file for your own masks. Default: masks are read as in the model's training."""
+    """The class file for your own masks. Default: classes.txt in the folder or beside it, or else the training's."""
     ignore_label: Whole | None = None
     """A mask value to ignore, besides 255."""
 

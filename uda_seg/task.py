@@ -108,7 +108,7 @@ class AdaptationTask(Task):
 
     def evaluate(self) -> Results:
         val = self.domains.val
-        return {} if val is None else evaluate(self.model, val, self.domains.coding, self.train.workers)
+        return {} if val is None else evaluate(self.model, val, self.domains.val_coding, self.train.workers)
 
     def draw(self, folder: Path, step: int) -> None:
         teacher = self.step.teacher if step >= self.first_adapting_step else None

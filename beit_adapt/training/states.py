@@ -1,6 +1,5 @@
 """Resume states: published whole or not at all, checked when read, and pruned."""
 
-import hashlib
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import published, read_json, require_version, write_json
+from beit_adapt.files import checksum, published, read_json, require_version, write_json
 from beit_adapt.models.checkpoints import read_tensors
 from beit_adapt.models.folder import write_tensors
 
@@ -23,11 +22,6 @@ class State(NamedTuple):
     step: int
     data_identity: str
     parts: dict[str, dict[str, Tensor]]
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class States:
@@ -47,7 +41,7 @@ class States:
             with published(self._path(state.step)) as draft:
                 draft.mkdir()
                 write_tensors(draft / TENSORS_FILE, tensors)
-                manifest = {"step": state.step, "data": state.data_identity, "sha256": _checksum(draft / TENSORS_FILE)}
+                manifest = {"step": state.step, "data": state.data_identity, "sha256": checksum(draft / TENSORS_FILE)}
                 write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **manifest})
         except (OSError, SafetensorError) as error:
             earlier = f"step {self.steps()[-1]}" if self.steps() else "the beginning"
@@ -67,7 +61,7 @@ class States:
             return False
         require_version(version, FORMAT_VERSION, path)
         tensors = path / TENSORS_FILE
-        return manifest.get("step") == step and tensors.exists() and manifest.get("sha256") == _checksum(tensors)
+        return manifest.get("step") == step and tensors.exists() and manifest.get("sha256") == checksum(tensors)
 
     def newest_whole(self) -> int | None:
         """Damaged states after it are set aside, not deleted."""

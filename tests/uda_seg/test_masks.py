@@ -6,8 +6,9 @@ from PIL import Image
 
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
-from tests.support import cli, noise, refusal, results, save
+from tests.support import cli, noise, refusal, results, save, settings_for
 from uda_seg.class_file import read_class_file
+from uda_seg.domains import Domains
 from uda_seg.layouts import ImageSplit, LabelledSplit
 from uda_seg.masks import Coding, read_mask
 
@@ -42,6 +43,8 @@ def own_data(root, mask, classes, suffix=".png"):
         (HALVES, "m.png", "\ufeff# two classes\r\n sky \r\n\r\nroad\t\r\n"),
         (HALVES * 255, "m.png", "sky: 0\nroad: 255"),
         (HALVES + 1, "m.png", "sky: 1\nroad: 2\nignore: 0"),
+        (HALVES + 1, "m.png", "Ignore: 0\nsky: 1\nroad: 2"),
+        (np.dstack([COLOURS[HALVES], HALVES * 255]), "m.png", "sky: 0,0,0\nroad: 128,64,128"),
         (HALVES.astype(np.uint16) * 1000, "m.png", "sky: 0 7\nroad: 1000, 1001"),
         (HALVES.astype(bool), "m.png", "sky\nroad"),
         (HALVES.astype(bool), "m.png", "sky: 0\nroad: 255"),
@@ -70,6 +73,7 @@ def test_own_masks_are_read_as_the_class_file_says(mask, name, classes, tmp_path
         (HALVES * 19 + 7, ".png", "values 7, 26"),
         (HALVES, ".jpg", "is a JPEG"),
         (np.full_like(HALVES, 255), ".png", "nothing to learn"),
+        (np.dstack([0 * COLOURS[HALVES], HALVES * 255]), ".png", "differ only in transparency"),
         (HALVES.T.copy(), ".png", "cannot line up"),
     ],
 )
@@ -84,6 +88,7 @@ def test_unexplained_masks_are_refused_before_training(mask, suffix, named, tmp_
     [
         ("sky\nroad\nsky", "line 3: 'sky' is already on line 1"),
         ("sky: 1\nroad: 1", "line 2: 1 already stands for 'sky'"),
+        ("sky: 128 128 128\nroad: 128 64 128", "already stands for 'sky'.*128,64,128"),
         ("sky: 1\nroad", "line 2: 'road' has no mask value"),
         ("sky: blue\nroad: 1", "line 1: 'blue' is not"),
         ("sky: 300,0,0\nroad: 1", "too large"),
@@ -118,6 +123,35 @@ def test_a_model_remembers_how_its_masks_were_read(tmp_path):
         == results(tmp_path / "same")["confusion"]
         == results(tmp_path / "turned")["confusion"]
     )
+
+
+def test_a_scored_sets_own_class_file_counts(tmp_path):
+    source = own_data(tmp_path / "source", np.where(np.eye(32, 40), 9, HALVES).astype(np.uint8), "sky\nroad")
+    turned = own_data(tmp_path / "turned", np.where(np.eye(32, 40), 9, 1 - HALVES).astype(np.uint8), "road\nsky")
+    flags = "--config tiny --method source_only --train.steps 1 --ignore_label 9 --source"
+    cli("uda", flags, source, "--val", turned, "--out", run := tmp_path / "run")
+    for data in (source, turned):
+        cli("evaluate", run, data, "--out", tmp_path / "scores")
+        assert results(tmp_path / "scores")["confusion"] == results(run)["confusion"]
+    class_file(turned, "road\nwater")
+    assert "disagree about sky, water" in refusal("evaluate", run, turned, "--out", tmp_path / "scores")
+
+
+def test_a_given_class_file_overrules_the_sources_and_its_copies(tmp_path):
+    source, val = (own_data(tmp_path / name, HALVES, "sky\nroad") for name in ("source", "val"))
+    flags = "--source", source, "--val", val, "--classes", class_file(tmp_path, "above: 0\nbelow: 1"), "--out unused"
+    domains = Domains(settings_for("uda --config tiny --method source_only", *flags))
+    assert domains.val_coding == domains.coding and domains.coding.class_names == ("above", "below")
+
+
+def test_a_run_notices_corrected_masks_but_not_copied_ones(tmp_path):
+    source = own_data(tmp_path / "source", HALVES, "sky\nroad")
+    command = "uda --config tiny --method source_only --train.steps 1 --source", source, "--out", tmp_path / "run"
+    cli(*command)
+    save(HALVES, source / "labels/a.png")
+    cli(*command)
+    save(1 - HALVES, source / "labels/a.png")
+    assert "training data has changed" in refusal(*command)
 
 
 def test_a_missing_mask_is_named(tmp_path):
