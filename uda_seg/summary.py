@@ -1,20 +1,41 @@
 """`beit-adapt summarize`: several runs as mean and spread per class."""
 
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from beit_adapt.console import percent, show_table
-from beit_adapt.errors import UserError
+from beit_adapt.console import percent, say, show_table
+from beit_adapt.errors import UserError, some
 from beit_adapt.files import read_json, write_json
+from beit_adapt.training.run_folder import CONFIG_FILE, stored_settings
+from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
+
+# Each seed may start from weights of its own, and a cluster may hold the data elsewhere.
+PATH_SETTINGS = {"backbone", "source", "target", "classes"}
 
 
 def _read_results(run: Path) -> dict[str, Any]:
+    """With `made_in`, the run that made the model."""
     path = run if run.is_file() else run / "results.json"
     if not path.exists() or "iou" not in (results := read_json(path)):
         raise UserError(f"{run} has no segmentation results. Finish it with --val, or give the --out of `evaluate`.")
-    return results
+    model = Path(results.get("model", path.parent))
+    return results | {"made_in": model.parent if model.name == "model" else model}
+
+
+def _require_one_recipe(runs: list[Path]) -> None:
+    recipes = {run: stored_settings(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).is_file()}
+    for (first, ours), (second, theirs) in pairwise(recipes.items()):
+        differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+        if keys := sorted(differing - FREE_SETTINGS - PATH_SETTINGS - {"train.seed"}):
+            raise UserError(
+                f"{first} and {second} differ in {some(keys)}, so they are not seeds of one recipe. To see them side "
+                "by side, use `beit-adapt compare`."
+            )
+        if keys := sorted(differing & PATH_SETTINGS):
+            say(f"{first} and {second} also differ in {some(keys)}.")
 
 
 def _spread(values: list[float | None]) -> dict[str, Any]:
@@ -27,12 +48,14 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
 
 
 def run(settings: SummarySettings) -> None:
-    runs = list(dict.fromkeys(settings.runs))  # one that is named twice would shrink the spread
-    results = [_read_results(run) for run in runs]
+    runs, results = settings.runs, [_read_results(run) for run in settings.runs]
     protocols = [(result["split"], result["class_set"], list(result["iou"])) for result in results]
     for run, protocol in zip(runs, protocols, strict=True):
         if protocol != protocols[0]:
             raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
+    # A model that is named twice, or beside its own evaluation, would shrink the spread.
+    results = list({(result["made_in"], result["miou"]): result for result in results}.values())
+    _require_one_recipe([result["made_in"] for result in results])
     split, class_set, names = protocols[0]
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
     overall = _spread([result["miou"] for result in results])

@@ -84,6 +84,17 @@ def test_summary_gives_mean_and_spread(segmenter, street_run, tmp_path):
     assert "different images or classes" in refusal("summarize", segmenter, street_run)
 
 
+def test_summary_takes_each_model_once_and_one_recipe_only(segmenter, world, tmp_path):
+    other = shutil.copytree(segmenter, tmp_path / "other")
+    cli("evaluate", other / "model", world / "scenes/dusk_val", "--out", tmp_path / "scores")
+    config = (other / "config.yaml").read_text()
+    (other / "config.yaml").write_text(config.replace("seed: 0", "seed: 1"))
+    cli("summarize", segmenter, other, tmp_path / "scores", "--out", tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 2
+    (other / "config.yaml").write_text(config.replace("method: cdac", "method: source_only"))
+    assert "differ in method" in refusal("summarize", segmenter, tmp_path / "scores")
+
+
 def test_attention_figure(segmenter, street_run, world, tmp_path):
     images = "--source", world / "scenes/day/images/0000.png", "--target", world / "scenes/dusk/images/0000.png"
     cli("attention", segmenter, street_run, *images, "--target_pixel [63,5] --out", tmp_path)
