@@ -16,41 +16,58 @@ import yaml
 from beit_adapt.checks import resolve_settings
 from beit_adapt.errors import UserError
 
+LENGTHS = ("train.steps", "train.epochs")
+
 
 def shipped_recipes(stage: str) -> dict[str, Path]:
     folder = Path(str(resources.files("beit_adapt.recipes"))) / stage
     return {path.stem: path for path in sorted(folder.glob("[!_]*.yaml"))}
 
 
-def _dotted_keys(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
+def _entries(node: yaml.Node | None, path: Path, prefix: str = "") -> Iterator[tuple[str, yaml.Node, int]]:
+    """Dotted keys, with their values and lines."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            yield prefix + key.value, key.start_mark.line + 1
-            yield from _dotted_keys(value, f"{prefix}{key.value}.")
+            if not isinstance(key, yaml.ScalarNode):
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: expected 'name: value'.")
+            yield prefix + key.value, value, key.start_mark.line + 1
+            yield from _entries(value, path, f"{prefix}{key.value}.")
 
 
-def _keys_in(path: Path) -> Collection[str]:
-    """Refuses the mistakes that YAML and jsonargparse pass over in silence."""
+def _keys_in(path: Path, groups: Collection[str], within: Collection[Path] = ()) -> list[str]:
+    """Those that get a value, included files' first. Refuses the mistakes that YAML and jsonargparse pass over."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             document = yaml.compose(file, yaml.SafeLoader)
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"{path} is not YAML in UTF-8: {error}") from None
     seen: dict[str, int] = {}
-    for key, line in _dotted_keys(document):
+    given, included = [], []
+    for key, value, line in _entries(document, path):
+        where = f"{path}, line {line}"
         if key == "config":
-            raise UserError(f"{path}, line {line}: a file cannot hold 'config'. Repeat --config on the command line.")
+            raise UserError(f"{where}: a file cannot hold 'config'. Repeat --config on the command line.")
         if key in seen:
-            raise UserError(f"{path}, line {line}: '{key}' is already set on line {seen[key]}. Merge the two.")
+            raise UserError(f"{where}: '{key}' is already set on line {seen[key]}. Merge the two.")
+        if key in groups and not isinstance(value, yaml.MappingNode):
+            raise UserError(f"{where}: '{key}' is a group. Indent its settings below it, or remove the line.")
+        if key == "__include__":
+            names = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            included = [(path.parent / str(name.value)).resolve() for name in names]
         seen[key] = line
+        given += [key] * (not value.tag.endswith(":null"))
     if not seen:
         raise UserError(f"--config: {path} holds no settings.")
-    return seen
+    if set(LENGTHS) <= set(given):
+        raise UserError(f"{path} sets both {' and '.join(LENGTHS)}. Remove one, or make it null.")
+    readable = (other for other in included if other.is_file() and other not in within)  # jsonargparse names the rest
+    return [key for other in readable for key in _keys_in(other, groups, [*within, other])] + given
 
 
-def _with_length_rule(arguments: list[str], keys: Collection[str]) -> list[str]:
-    """Steps win over epochs, so a source that gives only epochs has to clear the steps of those before it."""
-    return arguments + ["--train.steps=null"] * ("train.epochs" in keys and "train.steps" not in keys)
+def _keep_later_length(train: Any, keys: list[str]) -> None:
+    if train.steps is not None and train.epochs is not None:
+        later = next((key for key in reversed(keys) if key in LENGTHS), "train.steps")
+        train.steps, train.epochs = (train.steps, None) if later == "train.steps" else (None, train.epochs)
 
 
 def _find_config(name: str, recipes: dict[str, Path]) -> Path:
@@ -117,13 +134,15 @@ def parse_settings(
         names = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
         _refuse_unknown_flags(parser, names, program)
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
-        sources = [([f"--config={file}"], _keys_in(file)) for file in files]
-        sources.append((flags, [flag[2:] for flag in names]))
-        parsed = parser.parse_args([word for source in sources for word in _with_length_rule(*source)])
+        groups = {flag[2:].rpartition(".")[0] for flag in parser._option_string_actions if "." in flag}
+        keys = [key for file in files for key in _keys_in(file, groups)] + [name[2:] for name in names]
+        parsed = parser.parse_args([*(f"--config={file}" for file in files), *flags])
         values = parser.instantiate(parsed)
     except argparse.ArgumentError as error:
         raise UserError(f"{_plain_types(str(error))}\nSee `{program} --help`.") from None
     settings = settings_type(**{field.name: values[field.name] for field in fields(settings_type)})
+    if recipes:
+        _keep_later_length(settings.train, keys)
     resolve_settings(settings)
     return settings
 

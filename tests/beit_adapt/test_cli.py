@@ -73,6 +73,18 @@ def test_the_later_of_steps_and_epochs_counts():
     assert (by_epochs.total_steps(80), by_steps.total_steps(80)) == (10, 3)
 
 
+def test_the_length_follows_the_order_of_flags_and_included_files(tmp_path):
+    (tmp_path / "base.yaml").write_text("train:\n  epochs: 2")
+    (tmp_path / "mine.yaml").write_text("__include__: base.yaml\nsize: 32")
+    for flags, length in [
+        (["--config", tmp_path / "mine.yaml"], (None, 2)),
+        ("--train.steps 3 --train.epochs 2", (None, 2)),
+        ("--train.epochs 2 --train.steps 3", (3, None)),
+    ]:
+        train = settings_for("pretrain --config tiny --data . --out unused", flags).train
+        assert (train.steps, train.epochs) == length
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -99,6 +111,9 @@ def test_mistakes_are_named(flags, named):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
+        ("train:\n  # lr: 1\ndrop_path: 0", "line 1: 'train' is a group"),
+        ("drop_path: {{rate}}", "line 1: expected 'name: value'"),
+        ("train:\n  steps: 4\n  epochs: 2", "sets both"),
         ("train:\n  stepz: 3\n", "stepz"),
         ("size:\njitter: 0\n", "--size: needs a value"),
         ("train:\n  schedule:\n", "schedule"),
