@@ -71,7 +71,9 @@ def _claim(settings: TokenCacheSettings, wanted: dict[str, object]) -> None:
         token_cache.read_manifest(settings.out, wanted)
     else:
         require_empty(settings.out)
-        write_json(settings.out / token_cache.MANIFEST_FILE, {"format_version": token_cache.FORMAT_VERSION} | wanted)
+        if not settings.dry_run:
+            manifest = {"format_version": token_cache.FORMAT_VERSION} | wanted
+            write_json(settings.out / token_cache.MANIFEST_FILE, manifest)
 
 
 def run(settings: TokenCacheSettings) -> None:
@@ -83,11 +85,11 @@ def run(settings: TokenCacheSettings) -> None:
     length = token_cache.IMAGES_PER_PART
     size = len(images) * settings.views * token_cache.record_type(side).itemsize
     say(f"{settings.views} views of {len(images):,} images take {size / 1e9:.3g} GB.")
-    if settings.dry_run:
-        return
     wanted = token_cache.made_for(settings, images, tokenizer, side)
     wanted |= {"views": settings.views, "train.seed": settings.train.seed, "images_per_part": length}
     ranks.from_first(lambda: _claim(settings, wanted))
+    if settings.dry_run:
+        return
 
     parts = sliced(range(len(images)), length)
     missing = ranks.from_first(lambda: [p for p in parts if not token_cache.part_path(settings.out, p.start).exists()])

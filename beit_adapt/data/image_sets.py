@@ -11,12 +11,13 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
-from beit_adapt.data.images import find_images, read_image
+from beit_adapt.data.images import find_images, is_clutter, read_image
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp
 
 NO_LABEL = -1
+SPLIT_NAMES = ("train", "training"), ("val", "validation", "valid", "test", "testing")
 IMAGES_BESIDE = {"labels": "images", "gtFine": "leftImg8bit", "gt": "rgb_anon", "GT": "RGB"}  # by folder of masks
 
 
@@ -27,6 +28,8 @@ class ImageSet(ABC):
     """Empty if the set has no labels."""
     shard_lengths: Sequence[int]
     """Runs of samples that lie together on disk."""
+    empty_folders: Sequence[str] = ()
+    """Classes that are left out, because they have no image."""
     identity: str
     """Changes when samples are added, removed or renamed."""
 
@@ -68,7 +71,7 @@ class ImageSet(ABC):
         """The model's index for each of this set's classes."""
         self.require_labels()
         indices = class_indices(model_classes)
-        if not set(self.class_names) <= set(indices) and self.class_names == numbered(len(self.class_names)):
+        if self.class_names == numbered(len(self.class_names)) and not all(map(str.isdecimal, model_classes)):
             indices = {name: int(name) for name in numbered(len(model_classes))}
         if strangers := [name for name in self.class_names if name not in indices]:
             raise UserError(
@@ -89,10 +92,11 @@ def class_folder(name: str) -> str:
 
 def split_folder(root: Path, split: str) -> Path:
     """Where a folder has `train` beside a held-out folder, these are splits and not classes."""
-    held_out = [root / name for name in ("val", "validation", "valid", "test") if (root / name).is_dir()]
-    if not (held_out and (root / "train").is_dir()):
+    folders = {folder.name.lower(): folder for folder in sorted(root.iterdir()) if folder.is_dir()}
+    training, held_out = ([folders[name] for name in names if name in folders] for names in SPLIT_NAMES)
+    if not (training and held_out):
         return root
-    folder = root / "train" if split == "train" else held_out[0]
+    folder = training[0] if split == "train" else held_out[0]
     say(f"{root} holds splits; taking {folder.name}/.")
     return folder
 
@@ -124,6 +128,8 @@ class FolderImages(ImageSet):
         self.names = np.array(names)
         self.labels = np.array([indices.get(folder, NO_LABEL) for folder in folders])
         self.shard_lengths = [len(names)]
+        visible = (class_folder(f"{entry.name}/") for entry in root.iterdir() if entry.is_dir())
+        self.empty_folders = sorted(name for name in visible if name not in indices and not is_clutter(name))
         self.identity = digest(names)
 
     def source(self, index: int) -> Path:

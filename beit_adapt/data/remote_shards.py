@@ -36,7 +36,7 @@ class RemoteShards(Shards):
         if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
             raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         super().__init__(url, listed["filenames"], listed["shard_lengths"])
-        self.name_classes(info, 0)
+        self.describe(info, 0, listed.get("shard_checksums"))
 
     def _stream(self, name: str) -> Any:
         from webdataset import gopen  # slow to import

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from abc import abstractmethod
 from bisect import bisect_right
 from itertools import accumulate
@@ -41,7 +42,6 @@ class Shards(ImageSet):
         self.address, self.names, self.shard_lengths = address, names, lengths
         self.starts = [0, *accumulate(lengths)]
         self.indexes: dict[int, np.ndarray] = {}
-        self.identity = digest(zip(names, lengths, strict=True))
         if not self.starts[-1]:
             raise UserError(f"The shards in {address} hold no images.")
 
@@ -84,9 +84,11 @@ class Shards(ImageSet):
             for sample in np.flatnonzero(rows[:, 2] == NO_LABEL)[:1]:
                 self.label(self.starts[shard] + int(sample))
 
-    def name_classes(self, info: dict[str, Any], count: int) -> None:
+    def describe(self, info: dict[str, Any], count: int, contents: object) -> None:
+        """Sets the classes and the identity. `contents` tells these shards from others of the same lengths."""
         is_imagenet = self.names[0].startswith("imagenet1k-")
         self.class_names = tuple(info.get("class_names") or (imagenet_wnids() if is_imagenet else numbered(count)))
+        self.identity = digest([self.names, self.shard_lengths, info.get("class_names"), contents])
 
 
 class LocalShards(Shards):
@@ -109,7 +111,8 @@ class LocalShards(Shards):
         super().__init__(str(folder), names, listed.get("shard_lengths") or [len(indexes[name]) for name in names])
         for shard, name in enumerate(names):
             self.keep_index(shard, indexes[name])
-        self.name_classes(info, 1 + max(int(rows[:, 2].max(initial=NO_LABEL)) for rows in indexes.values()))
+        contents = listed.get("shard_checksums") if info else [zlib.crc32(indexes[name].tobytes()) for name in names]
+        self.describe(info, 1 + max(int(rows[:, 2].max(initial=NO_LABEL)) for rows in indexes.values()), contents)
 
     def open_shard(self, shard: int) -> BinaryIO:
         return (self.folder / self.names[shard]).open("rb", buffering=0)

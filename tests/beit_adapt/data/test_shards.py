@@ -15,7 +15,7 @@ from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError
-from tests.support import Payload, cli, labelled, png, refusal, served, write_tar
+from tests.support import Payload, cli, labelled, png, refusal, save, served, write_tar
 
 
 def contents(images):
@@ -41,6 +41,48 @@ def test_webdataset_reads_them(shards):
     samples = webdataset.WebDataset([str(path) for path in sorted(shards.glob("*.tar"))], shardshuffle=False)
     theirs = [(Image.open(io.BytesIO(sample["png"])).tobytes(), int(sample["cls"])) for sample in samples]
     assert theirs == contents(open_images(str(shards)))
+
+
+def folder_of(root, **shades):
+    for name, shade in shades.items():
+        save(np.full((4, 4), shade, np.uint8), root / f"{name.replace('_', '/')}.png")
+    return root
+
+
+def test_both_splits_are_sharded_under_one_numbering(tmp_path):
+    data = folder_of(tmp_path / "data", Train_cat_a=1, Train_dog_a=2, Test_dog_a=3)
+    cli("shard", data, "--out", tmp_path / "shards")
+    train, val = (open_images(str(tmp_path / "shards"), split) for split in ("train", "validation"))
+    assert (len(train), val.class_names, contents(val)) == (2, ("cat", "dog"), [(bytes([3] * 48), 1)])
+
+
+def test_shards_made_again_are_the_same_data_only_if_the_images_were(tmp_path):
+    def identities(name, **shades):
+        cli("shard", folder_of(tmp_path / name, **shades), "--out", out := tmp_path / f"{name}_shards")
+        return open_images(str(out)).identity
+
+    first = identities("a", cat_a=1, dog_a=2)
+    assert first == identities("b", cat_a=1, dog_a=2)
+    assert len({first, identities("c", cat_a=1, dog_a=3), identities("d", cat_a=1, fox_a=2)}) == 3
+
+
+def test_an_archive_does_not_hide_the_images_beside_it(tmp_path):
+    write_tar(folder_of(tmp_path, cat_a=1) / "cat.tar", labelled([1]))
+    with pytest.raises(UserError, match="both images and archives"):
+        open_images(str(tmp_path))
+
+
+def test_a_missing_class_number_is_not_filled_by_the_next(tmp_path):
+    images = open_images(str(folder_of(tmp_path, **{"0_a": 0, "1_a": 1, "2_a": 2})))
+    assert images.label_map(["cat", "dog", "fox"]) == [0, 1, 2]
+    with pytest.raises(UserError, match="lacks: 2"):
+        images.label_map(["0", "1", "3"])
+
+
+def test_an_empty_class_folder_is_a_problem(tmp_path, capsys):
+    (folder_of(tmp_path / "data", cat_a=1, dog_a=2) / "fox").mkdir()
+    cli("inspect", tmp_path / "data", "--out", tmp_path / "out")
+    assert "have no image: fox" in capsys.readouterr().out
 
 
 def test_timms_layout(tmp_path):
