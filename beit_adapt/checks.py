@@ -67,6 +67,8 @@ def _output(path: Path) -> Path:
 def _results_folder(path: Path) -> Path:
     if (_output(path) / "config.yaml").exists():
         raise ValueError(f"{path} is a run, with results of its own. Choose another folder")
+    if (_output(path) / "results.json").exists() and not (_output(path) / "report.html").exists():
+        raise ValueError(f"{path} holds a results.json that would be lost. Choose another folder")
     return _output(path)
 
 

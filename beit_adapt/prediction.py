@@ -13,7 +13,7 @@ from beit_adapt.console import say, track
 from beit_adapt.data.images import find_images, without_masks
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.pixels import centre_crop, read_pixels
-from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.files import published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
@@ -24,6 +24,7 @@ from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
 
 BATCH_SIZE = 32
+COLUMNS = ("path", "class", "name", "confidence")
 
 
 def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> Iterator[np.ndarray | str]:
@@ -43,7 +44,9 @@ def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> I
 def _write_masks(model: Segmenter, root: Path, names: list[str], settings: PredictSettings) -> list[str]:
     """Returns what is wrong with each image that was left out."""
     apply_overrides(model, settings)
-    names = without_masks(names) or names
+    if 0 < len(photos := without_masks(names)) < len(names):
+        say(f"Passing over these as masks: {some(sorted(set(names) - set(photos)), 3)}.")
+        names = photos
     paths, planned, faults = [root / name for name in names], plan_files(names, settings.out, settings.overlays), []
     for path, files, mask in zip(paths, planned, masks_for(model, paths, settings.workers), strict=True):
         if isinstance(mask, str):
@@ -69,10 +72,12 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
         return list(samples), collate(list(samples.values())) if samples else {}, faults
 
     groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
+    if table.exists() and table.read_bytes().splitlines()[:1] != [",".join(COLUMNS).encode()]:
+        raise UserError(f"--out: {table} has columns that `predict` did not write. Choose another folder.")
     loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
     with published(table) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         rows = csv.writer(file)
-        rows.writerow(["path", "class", "name", "confidence"])
+        rows.writerow(COLUMNS)
         for paths, batch, new_faults in track(loaded, "Predicting", len(groups)):
             faults += new_faults
             if paths:

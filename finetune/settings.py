@@ -51,7 +51,7 @@ class HighResolutionSettings:
     lr: Positive = 2e-5
     """Its peak learning rate, which follows the batch size as train.lr does."""
     layer_decay: Share = 0.85
-    """Takes the place of train.layer_decay."""
+    """Takes the place of train.layer_decay, unless that freezes the backbone."""
     weight_decay: Weight = 1e-8
     """Takes the place of train.weight_decay."""
     crop_ratio: Share = 1.0

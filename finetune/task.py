@@ -10,10 +10,11 @@ from timm.data import Mixup, create_transform
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from beit_adapt.console import say
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import SampleOrder
-from beit_adapt.errors import UserError
+from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
 from beit_adapt.models.folder import Weights
 from beit_adapt.models.networks import as_float
@@ -36,6 +37,7 @@ class FinetuneTask(Task):
         self.known = len(self.images.class_names)
         if self.known < 2:
             raise UserError(f"--data: {settings.data} has only the class '{self.images.class_names[0]}'.")
+        say(f"{self.known:,} classes: {some(self.images.class_names)}.")
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
         self.val = None if settings.val is None else open_images(settings.val, "validation")
@@ -67,7 +69,8 @@ class FinetuneTask(Task):
         if high.size is None or high.share == 0:
             return super().phases()
         switch = self.steps - max(1, round(high.share * self.steps))
-        changed = replace(self.train, lr=high.lr, layer_decay=high.layer_decay, weight_decay=high.weight_decay)
+        layer_decay = self.train.layer_decay and high.layer_decay  # a frozen backbone stays frozen
+        changed = replace(self.train, lr=high.lr, layer_decay=layer_decay, weight_decay=high.weight_decay)
         phases = [Phase(0, switch, self.train), Phase(switch, self.steps, changed)]
         return [phase for phase in phases if phase.start < phase.stop]
 

@@ -34,7 +34,7 @@ def open_weights(name: str) -> Weights:
         shape = ARCHITECTURES[name]
         side = shape.grid[0] * shape.patch_size if isinstance(shape, ViTConfig) else 224
         return Weights(ModelConfig(shape, (side, side)), None)
-    path = Path(name)
+    path = Path(name).expanduser()
     if not path.exists():
         if not is_hub_name(name):
             raise UserError(f"{name} does not exist.")

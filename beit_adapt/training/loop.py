@@ -15,7 +15,7 @@ from beit_adapt.errors import Stopped, UserError
 from beit_adapt.files import write_json
 from beit_adapt.hardware import fixed_weights
 from beit_adapt.models.backbone import Backbone, Block
-from beit_adapt.models.folder import load_strictly, write_folder
+from beit_adapt.models.folder import load_strictly, weights_digest, write_folder
 from beit_adapt.reports.page import REPORT_FILE
 from beit_adapt.reports.writing import write_report
 from beit_adapt.training.batches import MicroBatches
@@ -180,7 +180,12 @@ class Trainer:
         engine.load_state(saved.parts.get("optimizer", {}))
         self.tally.skipped = saved.parts["loop"]["skipped"].to(self.task.device, copy=True)
         saved.parts.clear()  # frees the memory
-        say(f"Resuming from step {saved.step}.")
+        finished = saved.step == self.task.steps
+        say(
+            "This run has taken all its steps, so nothing is trained."
+            if finished
+            else f"Resuming from step {saved.step}."
+        )
         return engine
 
     @contextmanager
@@ -225,6 +230,7 @@ class Trainer:
         if not ranks.from_first(folder.model.exists):
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
         results = self.evaluate() | {"steps": self.step, "skipped_steps": int(self.tally.skipped)}
+        results["weights"] = weights_digest(model)
         self.task.show(results)
         ranks.from_first(lambda: write_json(folder.results, results))
         ranks.from_first(lambda: self.report("Finished"))

@@ -10,11 +10,13 @@ import yaml
 
 from beit_adapt.errors import UserError
 from beit_adapt.files import published
+from beit_adapt.models.folder import WEIGHTS_FILE
 from beit_adapt.training.metrics_log import MetricsLog, flatten
 from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
 CONFIG_FILE = "config.yaml"
+RECORD_FILE = ".started-with.yaml"  # users edit config.yaml and pass it back, so that cannot be what is compared
 RESULTS_FILE = "results.json"
 
 
@@ -31,23 +33,24 @@ class RunFolder:
         self.settings: dict[str, Any] = json.loads(json.dumps(asdict(settings), default=str))
         self.config, self.model, self.results = self.path / CONFIG_FILE, self.path / "model", self.path / RESULTS_FILE
         self.states, self.log = States(self.path / "state"), MetricsLog(self.path)
+        self.record = self.path / RECORD_FILE
         self.lock: IO[str] | None = None
 
     def check(self) -> None:
         """Refuse a folder that holds something else, or progress made under other settings."""
-        if not self.config.exists():
-            if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
-        elif self.states.steps() or self.model.exists():
-            before, now = stored_settings(self.config), flatten(self.settings)
+        record = self.record if self.record.exists() else self.config  # a copy may lack hidden files
+        if record.exists() and (self.states.steps() or (self.model / WEIGHTS_FILE).exists()):
+            before, now = stored_settings(record), flatten(self.settings)
             # A setting that the earlier start did not know came with a later release.
             changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
             if changed:
                 lines = "".join(f"\n  {key}: {before[key]} then, {now.get(key)} now" for key in changed)
                 raise UserError(
                     f"{self.path} holds a run with other settings:{lines}\n"
-                    f"Choose another --out, or continue that run with --config {self.config}."
+                    f"Choose another --out, or continue that run with --config {record}."
                 )
+        elif not self.record.exists() and any(self.path.glob("[!.]*")):
+            raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
 
     def claim(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -58,8 +61,9 @@ class RunFolder:
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
         self.check()
-        with published(self.config) as draft:
-            draft.write_text(yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        for path in (self.record, self.config):
+            with published(path) as draft:
+                draft.write_text(yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         self.states.folder.mkdir(exist_ok=True)
 
     def close(self) -> None:

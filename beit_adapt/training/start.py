@@ -40,7 +40,7 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
         ranks.from_first(folder.claim)
         step = ranks.from_first(folder.rewind)
         if step is None and ranks.from_first(folder.model.exists):
-            say(f"This run has finished, and its state was removed. The model is in {folder.model}.")
+            say(f"This run has finished, and without its state nothing is evaluated. The model is in {folder.model}.")
             return
         stop.listen()
         trainer.run(None if step is None else folder.states.load(step), stop)

@@ -120,3 +120,10 @@ def test_unreadable_images_are_all_named_and_cost_no_other_its_prediction(segmen
         assert all(f"{stem}.jpg cannot be read" in message for stem in "abc")
     assert sorted(path.name for path in (tmp_path / "out").glob("*.png")) == ["d.png", "e.png"]
     assert (tmp_path / "out/predictions.csv").read_text() == (tmp_path / "clean/predictions.csv").read_text()
+
+
+def test_tables_and_results_of_others_are_kept(classifier, segmenter, world, tmp_path):
+    for name, command in {"predictions.csv": ["predict", classifier], "results.json": ["evaluate", segmenter]}.items():
+        (tmp_path / name).write_text("mine")
+        assert name in refusal(command, world / "scenes/dusk_val", "--out", tmp_path)
+        assert (tmp_path / name).read_text() == "mine"

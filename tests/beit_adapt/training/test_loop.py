@@ -270,3 +270,23 @@ def test_gpu_runs_resume_and_track_fp32(trainer, precision, trainers, tmp_path, 
     cli(command, tmp_path / "run", "--train.precision", precision)
     assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(metrics(tmp_path / "fp32")[0]["loss"], rel=0.05)
     assert results(tmp_path / "run")["steps"] == 6
+
+
+def test_editing_a_runs_config_does_not_change_the_run(trainers, tmp_path):
+    cli(trainers["pretrain"], "--out", tmp_path)
+    config = tmp_path / "config.yaml"
+    config.write_text(config.read_text().replace("  steps: 6", "  steps: 9"))
+    assert "train.steps: 6 then, 9 now" in refusal("pretrain --config", config)
+    cli(trainers["pretrain"], "--out", tmp_path)
+    assert results(tmp_path)["steps"] == 6 and "  steps: 6" in config.read_text()
+
+
+def test_a_users_own_config_is_never_replaced(trainers, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("size: 32  # best so far")
+    assert "not a run's" in refusal(trainers["pretrain"], "--config", config, "--out", tmp_path)
+    assert config.read_text() == "size: 32  # best so far"
+
+
+def test_a_frozen_backbone_stays_frozen_at_the_higher_resolution(trainers):
+    settings = settings_for(trainers["finetune"], "--train.layer_decay 0 --out unused")
+    assert [phase.train.layer_decay for phase in FinetuneTask(settings, torch.device("cpu")).phases()] == [0, 0]
