@@ -73,7 +73,8 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         say(f"Labels from {known:,} on count as unknown, as in VisDA. --known_classes changes that.")
     if not settings.list.is_dir():
         targets = read_list(settings.list, settings.root)
-        require_class_numbers(targets, names, settings.list)
+        if settings.known_classes is None:
+            require_class_numbers(targets, names, settings.list)
     elif known in (len(names), IMAGENET_CLASSES):
         targets = read_folder(settings.list, names if known == len(names) else imagenet_wnids(), settings.all_unknown)
     else:
@@ -104,7 +105,7 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
     score = settings.score or ("mahalanobis" if settings.source else "max_softmax")
     if score == "unknown_class" and not model.head_config.unknown_class:
         raise UserError(f"--score unknown_class: {name} was not trained with the unknown class.")
-    if listed is not None:
+    if listed is not None and settings.known_classes is None:
         require_class_numbers(listed, model.class_names, settings.list)
     targets = listed or read_folder(settings.list, model.class_names, settings.all_unknown)
     images = replace(targets, labels=None)  # all that prediction and adaptation get to see

@@ -29,15 +29,15 @@ def _objectnet_classes(mappings: Path) -> dict[str, list[int]]:
 
 
 def _class_folder(root: Path, path: str, classes: dict[str, list[int]]) -> str:
-    """The folder on the way to an image that names a class, or else the one that it lies in."""
+    """The folder that an image lies in, as in ImageNet-C, or the topmost, as in fine-tuning."""
     folders = unicodedata.normalize("NFC", path if "/" in path else f"{root.name}/{path}").split("/")[:-1]
-    if len(named := sorted(classes.keys() & folders)) > 1:
+    if len(named := sorted(classes.keys() & {folders[0], folders[-1]})) > 1:
         raise UserError(f"{root / path} lies in the folders of several classes: {some(named)}. Give a list file.")
     return named[0] if named else folders[-1]
 
 
 def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None) -> Targets:
-    """An image is unknown if none of its folders names one of the model's classes."""
+    """A folder that names none of the model's classes is unknown."""
     if (root / "mappings").is_dir() and (root / "images").is_dir():
         if len(class_names) != 1000:
             raise UserError(f"{root} is ObjectNet, which needs a model of ImageNet's 1,000 classes.")

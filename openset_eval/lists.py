@@ -87,5 +87,6 @@ def require_class_numbers(targets: Targets, class_names: Sequence[str], file: Pa
     if only_numbers and labels & names and not labels & only_numbers:
         raise UserError(
             f"The labels in {file} look like the names of the model's classes ({some(class_names)}). A list counts "
-            f"classes from 0, so '{class_names[0]}' is 0. Renumber it, or give --list a folder of class folders."
+            f"classes from 0, so '{class_names[0]}' is 0. Renumber it or, if it already counts so, add "
+            f"--known_classes {len(names)}."
         )

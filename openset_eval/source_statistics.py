@@ -75,7 +75,8 @@ def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -
         return _restore(stored, model.device)
 
     images, file = open_images(source), settings.out / FILE_NAME
-    labels, source_key = images.label_map(model.class_names), digest([settings.precision, *images.stamps()])
+    labels = images.label_map(model.class_names)
+    source_key = digest([settings.precision, labels, *images.stamps()])
     stored = _read(file) if ranks.from_first(file.exists) else {}
     if stored and stored["model"] == model_key and stored["source"] == source_key:
         say(f"Reusing {file}.")

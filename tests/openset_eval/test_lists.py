@@ -149,6 +149,8 @@ def test_a_class_folder_may_have_sub_folders(tmp_path):
     root = folder_of(tmp_path, "cat/a.jpg", "dog/more/a.jpg", "wolf/more/a.jpg")
     assert read_folder(root, ["cat", "dog"], None).labels.tolist() == [0, 1, 2]
     assert read_folder(root / "cat", ["cat", "dog"], None).labels.tolist() == [0]
+    by_severity = folder_of(tmp_path.parent / "by_severity", "fog/1/2/a.jpg", "fog/1/9/a.jpg")
+    assert read_folder(by_severity, ["1", "2"], None).labels.tolist() == [1, 2]
     with pytest.raises(UserError, match="several classes: cat, dog"):
         read_folder(folder_of(root, "dog/cat/a.jpg"), ["cat", "dog"], None)
 
