@@ -7,7 +7,7 @@ from pathlib import Path
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import numbered_lines
+from beit_adapt.files import checksum, numbered_lines
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import COLOUR, IGNORE, Coding, colour_value, describe_value
 
@@ -87,14 +87,17 @@ def matched_coding(class_file: Path, class_names: tuple[str, ...]) -> Coding:
     """For a set that is scored: its classes are matched to the model's by name."""
     coding = read_class_file(class_file)
     if differing := sorted(set(coding.class_names) ^ set(class_names)):
-        raise UserError(f"{class_file} and the model disagree about {some(differing)}. Both need the same classes.")
+        raise UserError(f"{class_file} and the model disagree about {some(differing)}. Mend the file, or move it away.")
     say(f"The masks to score are read as {class_file} says.")
     return coding.in_order(class_names)
 
 
-def overruled(training: Coding, class_file: Path | None) -> Coding:
-    """A scored set's own class file goes before the training's. Numbers that it does not mention stay ignored."""
-    if class_file is None:
+def scored_coding(data: LabelledSplit, training: Coding, source_checksum: str) -> Coding:
+    """A set's own class file goes before the training's, unless it is the source's or a copy of that.
+
+    Numbers that it does not mention stay ignored.
+    """
+    if (class_file := nearby_class_file(data)) is None or checksum(class_file) == source_checksum:
         return training
     coding = matched_coding(class_file, training.class_names)
     ignored = {value for value, index in training.classes.items() if index == IGNORE and not value & COLOUR}

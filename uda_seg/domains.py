@@ -1,14 +1,12 @@
 """The source, target and validation sets of one run, and the samples drawn from them."""
 
-from pathlib import Path
-
 from torch import Tensor
 
 from beit_adapt.data.order import SampleOrder, Stream
 from beit_adapt.errors import DamagedImage
-from beit_adapt.files import digest
+from beit_adapt.files import checksum, digest
 from beit_adapt.training.damage import DamageLog
-from uda_seg.class_file import find_coding, nearby_class_file, overruled
+from uda_seg.class_file import find_coding, nearby_class_file, scored_coding
 from uda_seg.crops import Cropper
 from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
@@ -26,12 +24,6 @@ def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
     return None
 
 
-def _own_class_file(val: LabelledSplit, source: LabelledSplit) -> Path | None:
-    """A copy of the source's says nothing new, and --classes overrules both."""
-    ours, theirs = nearby_class_file(val), nearby_class_file(source)
-    return None if ours and theirs and ours.read_bytes() == theirs.read_bytes() else ours
-
-
 class Domains:
     def __init__(self, settings: AdaptationSettings) -> None:
         self.source = source = LabelledSplit(settings.source, "train")
@@ -40,6 +32,7 @@ class Domains:
         self.val = _validation_set(settings)
 
         self.coding = find_coding(source, settings.classes).ignoring(settings.ignore_label)
+        self.class_file_checksum = checksum(nearby) if (nearby := nearby_class_file(source)) else ""
         meanings = self.coding.class_names, self.coding.as_pairs()
         self.identity = digest([source.names, self.target and self.target.names, meanings, mask_checksums(source)])
         self.source_coding = source.coding(self.coding)
@@ -48,7 +41,7 @@ class Domains:
         DamageLog(settings.train.max_damaged_share).report(damage(source, self.source_coding, counts), len(source))
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)
         if self.val is not None:
-            self.val_coding = overruled(self.coding, _own_class_file(self.val, source))
+            self.val_coding = scored_coding(self.val, self.coding, self.class_file_checksum)
             require_scorable(self.val, self.val.coding(self.val_coding))
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)

@@ -13,12 +13,13 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.hardware import inferring, pick_device, pick_workers
+from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.reports.writing import write_results
 from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
 from beit_adapt.training.task import Results
-from uda_seg.class_file import matched_coding, nearby_class_file, overruled
+from uda_seg.class_file import matched_coding, scored_coding
 from uda_seg.label_statistics import require_scorable
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import Coding, read_mask
@@ -90,7 +91,8 @@ def show_results(results: Results) -> None:
 def _own_coding(model: Segmenter, data: LabelledSplit, class_file: Path | None) -> Coding:
     if class_file is not None:
         return matched_coding(class_file, model.class_names)
-    return overruled(Coding.from_pairs(model.class_names, model.head_config.mask_values), nearby_class_file(data))
+    head = model.head_config
+    return scored_coding(data, Coding.from_pairs(model.class_names, head.mask_values), head.class_file_checksum)
 
 
 def run(settings: EvaluateSettings) -> None:
@@ -103,4 +105,5 @@ def run(settings: EvaluateSettings) -> None:
     with inferring(model, settings.precision):
         results = evaluate(model, data, coding, settings.workers)
     show_results(results)
-    ranks.from_first(lambda: write_results(settings.out, results | {"model": settings.model}))
+    results |= {"model": settings.model, "weights": weights_digest(model)}
+    ranks.from_first(lambda: write_results(settings.out, results))

@@ -25,6 +25,16 @@ def _read_results(run: Path) -> dict[str, Any]:
     return results | {"made_in": model.parent if model.name == "model" else model}
 
 
+def _each_model_once(runs: list[Path], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One that is named twice, or beside its own evaluation, would shrink the spread."""
+    firsts: dict[object, tuple[Path, dict[str, Any]]] = {}
+    for run, result in zip(runs, results, strict=True):
+        first, figures = firsts.setdefault(result.get("weights", run), (run, result))
+        if figures["miou"] != result["miou"]:
+            raise UserError(f"{first} and {run} are different scores of one model, not two seeds. Leave one out.")
+    return [result for _, result in firsts.values()]
+
+
 def _require_one_recipe(runs: list[Path]) -> None:
     recipes = {run: stored_settings(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).is_file()}
     for (first, ours), (second, theirs) in pairwise(recipes.items()):
@@ -53,8 +63,7 @@ def run(settings: SummarySettings) -> None:
     for run, protocol in zip(runs, protocols, strict=True):
         if protocol != protocols[0]:
             raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
-    # A model that is named twice, or beside its own evaluation, would shrink the spread.
-    results = list({(result["made_in"], result["miou"]): result for result in results}.values())
+    results = _each_model_once(runs, results)
     _require_one_recipe([result["made_in"] for result in results])
     split, class_set, names = protocols[0]
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}

@@ -66,6 +66,7 @@ class AdaptationTask(Task):
             names,
             shorter_side=domains.target_size,
             mask_values=domains.coding.as_pairs(),
+            class_file_checksum=domains.class_file_checksum,
             unseen_classes=domains.unseen_classes,
         ).to(device)
         weights = domains.class_weights

@@ -81,6 +81,8 @@ class SegmentHeadConfig:
     inference: Literal["whole", "sliding"] = "whole"
     mask_values: tuple[tuple[int, int], ...] = ()
     """(value, class) pairs that the training masks were read with, if they were not plain class numbers."""
+    class_file_checksum: str = ""
+    """Of the class file that lay with the source, whether it was used or overruled."""
     unseen_classes: tuple[str, ...] = ()
     """Classes that no training mask held."""
     kind: Literal["segmenter"] = "segmenter"

@@ -76,7 +76,9 @@ def test_synthia_averages_16_classes():
 def test_summary_gives_mean_and_spread(segmenter, street_run, tmp_path):
     first = results(segmenter)
     other = shutil.copytree(segmenter, tmp_path / "other")
-    (other / "results.json").write_text(json.dumps(first | {"miou": 50.0, "iou": first["iou"] | {"sky": None}}))
+    (other / "results.json").write_text(
+        json.dumps(first | {"weights": "other", "miou": 50.0, "iou": first["iou"] | {"sky": None}})
+    )
     cli("summarize", segmenter, other, other, "--out", tmp_path)
     summary, both = json.loads((tmp_path / "summary.json").read_text()), [first["miou"], 50]
     assert summary["miou"] == pytest.approx({"mean": statistics.mean(both), "std": statistics.stdev(both), "runs": 2})
@@ -87,9 +89,15 @@ def test_summary_gives_mean_and_spread(segmenter, street_run, tmp_path):
 def test_summary_takes_each_model_once_and_one_recipe_only(segmenter, world, tmp_path):
     other = shutil.copytree(segmenter, tmp_path / "other")
     cli("evaluate", other / "model", world / "scenes/dusk_val", "--out", tmp_path / "scores")
-    config = (other / "config.yaml").read_text()
-    (other / "config.yaml").write_text(config.replace("seed: 0", "seed: 1"))
     cli("summarize", segmenter, other, tmp_path / "scores", "--out", tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 1
+    scores, config = results(tmp_path / "scores"), (other / "config.yaml").read_text()
+    (tmp_path / "scores/results.json").write_text(json.dumps(scores | {"miou": 50.0}))
+    assert "scores of one model" in refusal("summarize", segmenter, tmp_path / "scores")
+
+    (tmp_path / "scores/results.json").write_text(json.dumps(scores | {"weights": "other"}))
+    (other / "config.yaml").write_text(config.replace("seed: 0", "seed: 1"))
+    cli("summarize", segmenter, tmp_path / "scores", "--out", tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 2
     (other / "config.yaml").write_text(config.replace("method: cdac", "method: source_only"))
     assert "differ in method" in refusal("summarize", segmenter, tmp_path / "scores")

@@ -6,9 +6,8 @@ from PIL import Image
 
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
-from tests.support import cli, noise, refusal, results, save, settings_for
+from tests.support import cli, noise, refusal, results, save
 from uda_seg.class_file import read_class_file
-from uda_seg.domains import Domains
 from uda_seg.layouts import ImageSplit, LabelledSplit
 from uda_seg.masks import Coding, read_mask
 
@@ -139,9 +138,10 @@ def test_a_scored_sets_own_class_file_counts(tmp_path):
 
 def test_a_given_class_file_overrules_the_sources_and_its_copies(tmp_path):
     source, val = (own_data(tmp_path / name, HALVES, "sky\nroad") for name in ("source", "val"))
-    flags = "--source", source, "--val", val, "--classes", class_file(tmp_path, "above: 0\nbelow: 1"), "--out unused"
-    domains = Domains(settings_for("uda --config tiny --method source_only", *flags))
-    assert domains.val_coding == domains.coding and domains.coding.class_names == ("above", "below")
+    flags = "--source", source, "--val", val, "--classes", class_file(tmp_path, "above: 1\nbelow: 0")
+    cli("uda --config tiny --method source_only --train.steps 1", *flags, "--out", tmp_path / "run")
+    cli("evaluate", tmp_path / "run", val, "--out", tmp_path / "scores")
+    assert results(tmp_path / "scores")["iou"] == results(tmp_path / "run")["iou"]
 
 
 def test_a_run_notices_corrected_masks_but_not_copied_ones(tmp_path):
