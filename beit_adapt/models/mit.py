@@ -89,6 +89,8 @@ def _init_layer(layer: nn.Module) -> None:
         nn.init.normal_(layer.weight, std=math.sqrt(2 * layer.groups / layer.weight[:, 0].numel()))
     if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
         nn.init.zeros_(layer.bias)
+    if isinstance(layer, TokenConv) and layer.proj.bias is not None:
+        nn.init.normal_(layer.proj.bias, std=0.02)  # or MIC's hidden pixels reach the norm as all zeros
 
 
 class MiT(Backbone):

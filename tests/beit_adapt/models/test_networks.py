@@ -10,6 +10,7 @@ from beit_adapt import load_model
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig, TokenHeadConfig
 from beit_adapt.models.folder import Weights, write_folder
+from beit_adapt.models.mit import MiT
 from beit_adapt.models.networks import build_network
 from beit_adapt.models.positions import resize_table, table_rows
 from beit_adapt.models.transfer import transfer, with_own_tables
@@ -89,3 +90,10 @@ def test_copying_the_shared_table_changes_no_output_and_is_reported(capsys):
     assert torch.equal(moved.backbone(images).tokens, source.backbone(images).tokens)
     said = capsys.readouterr().out
     assert "copied the shared position table" in said and "dropped lm_head, mask_token" in said
+
+
+def test_hidden_pixels_do_not_blow_up_an_untrained_mits_gradient():
+    mit = MiT(ARCHITECTURES["mit_b0"])
+    level = mit(torch.zeros(1, 3, 64, 64)).levels[-1]
+    (level * torch.randn_like(level)).mean().backward()
+    assert torch.nn.utils.get_total_norm([parameter.grad for parameter in mit.parameters()]) < 100
