@@ -16,6 +16,7 @@ import yaml
 from beit_adapt.checks import resolve_settings
 from beit_adapt.errors import UserError
 
+INCLUDE = "__include__"
 LENGTHS = ("train.steps", "train.epochs")
 
 
@@ -31,10 +32,10 @@ def _entries(node: yaml.Node | None, path: Path, prefix: str = "") -> Iterator[t
             if not isinstance(key, yaml.ScalarNode):
                 raise UserError(f"{path}, line {key.start_mark.line + 1}: expected 'name: value'.")
             yield prefix + key.value, value, key.start_mark.line + 1
-            yield from _entries(value, path, f"{prefix}{key.value}.")
+            yield from _entries(value, path, prefix if key.value == "<<" else f"{prefix}{key.value}.")
 
 
-def _keys_in(path: Path, groups: Collection[str], within: Collection[Path] = ()) -> list[str]:
+def _keys_in(path: Path, groups: Collection[str], prefix: str = "", within: Collection[Path] = ()) -> list[str]:
     """Those that get a value, included files' first. Refuses the mistakes that YAML and jsonargparse pass over."""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -43,7 +44,7 @@ def _keys_in(path: Path, groups: Collection[str], within: Collection[Path] = ())
         raise UserError(f"{path} is not YAML in UTF-8: {error}") from None
     seen: dict[str, int] = {}
     given, included = [], []
-    for key, value, line in _entries(document, path):
+    for key, value, line in _entries(document, path, prefix):
         where = f"{path}, line {line}"
         if key == "config":
             raise UserError(f"{where}: a file cannot hold 'config'. Repeat --config on the command line.")
@@ -51,17 +52,18 @@ def _keys_in(path: Path, groups: Collection[str], within: Collection[Path] = ())
             raise UserError(f"{where}: '{key}' is already set on line {seen[key]}. Merge the two.")
         if key in groups and not isinstance(value, yaml.MappingNode):
             raise UserError(f"{where}: '{key}' is a group. Indent its settings below it, or remove the line.")
-        if key == "__include__":
+        if key.endswith(INCLUDE):
             names = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            included = [(path.parent / str(name.value)).resolve() for name in names]
+            for other in ((path.parent / Path(str(name.value)).expanduser()).resolve() for name in names):
+                if other.is_file() and other not in within:  # jsonargparse names the rest
+                    included += _keys_in(other, groups, key.removesuffix(INCLUDE), [*within, other])
         seen[key] = line
         given += [key] * (not value.tag.endswith(":null"))
     if not seen:
         raise UserError(f"--config: {path} holds no settings.")
     if set(LENGTHS) <= set(given):
         raise UserError(f"{path} sets both {' and '.join(LENGTHS)}. Remove one, or make it null.")
-    readable = (other for other in included if other.is_file() and other not in within)  # jsonargparse names the rest
-    return [key for other in readable for key in _keys_in(other, groups, [*within, other])] + given
+    return included + given
 
 
 def _keep_later_length(train: Any, keys: list[str]) -> None:

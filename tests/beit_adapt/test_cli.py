@@ -76,8 +76,11 @@ def test_the_later_of_steps_and_epochs_counts():
 def test_the_length_follows_the_order_of_flags_and_included_files(tmp_path):
     (tmp_path / "base.yaml").write_text("train:\n  epochs: 2")
     (tmp_path / "mine.yaml").write_text("__include__: base.yaml\nsize: 32")
+    (tmp_path / "length.yaml").write_text("epochs: 2")
+    (tmp_path / "nested.yaml").write_text("train: {__include__: length.yaml}")
+    (tmp_path / "merged.yaml").write_text("train: {<<: {epochs: 2}}")
     for flags, length in [
-        (["--config", tmp_path / "mine.yaml"], (None, 2)),
+        *((["--config", tmp_path / f"{name}.yaml"], (None, 2)) for name in ("mine", "nested", "merged")),
         ("--train.steps 3 --train.epochs 2", (None, 2)),
         ("--train.epochs 2 --train.steps 3", (3, None)),
     ]:
