@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 from contextlib import suppress
 from itertools import accumulate
@@ -56,6 +57,7 @@ class RemoteShards(Shards):
                 return
             except (OSError, UserError) as error:
                 cause = error
+                print(f"A try to fetch {name} failed: {error}", file=sys.stderr)  # from any rank's loader
         raise UserError(f"{name} could not be fetched from {self.address} in {len(RETRY_PAUSES)} tries: {cause}")
 
     def open_shard(self, shard: int) -> BinaryIO:

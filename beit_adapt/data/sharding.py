@@ -30,11 +30,9 @@ def _sample(images: FolderImages, index: int, label: int) -> dict[str, str | byt
 
 
 def _write_split(
-    images: FolderImages, class_names: tuple[str, ...], prefix: str, folder: Path, settings: ShardSettings
+    images: FolderImages, labels: dict[int, int], prefix: str, folder: Path, settings: ShardSettings
 ) -> dict[str, Any]:
-    """Returns its entry in the list. Classes are numbered as in `class_names`."""
-    numbers = {name: number for number, name in enumerate(class_names)}
-    labels = {own: numbers.get(name, NO_LABEL) for own, name in enumerate(images.class_names)} | {NO_LABEL: NO_LABEL}
+    """Returns its entry in the list. `labels` takes the folder's class numbers to those that are written."""
     order = np.random.default_rng(settings.seed).permutation(len(images)).tolist()
     lengths: dict[str, int] = {}
     with Progress("Sharding", len(order)) as progress:
@@ -44,7 +42,7 @@ def _write_split(
             with (folder / name).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
                 for index in members:
                     try:
-                        writer.write(_sample(images, index, labels[images.label_or_none(index)]))
+                        writer.write(_sample(images, index, labels.get(images.label_or_none(index), NO_LABEL)))
                         lengths[name] += 1
                     except DamagedImage as damage:
                         say(f"Left out: {damage}")
@@ -65,14 +63,19 @@ def run(settings: ShardSettings) -> None:
     require_empty(settings.out)
     if not settings.images.is_dir():
         raise UserError(f"{settings.images} is a file. Give a folder of images.")
-    sets = {"train": FolderImages(split_folder(settings.images, "train"))}
-    if sets["train"].root != settings.images:
-        sets["validation"] = FolderImages(split_folder(settings.images, "validation"))
-    classes = sets["train"].class_names
+    training = FolderImages(split_folder(settings.images, "train"))
+    classes = training.class_names
+    sets = {"train": (training, list(range(len(classes))))}
+    if training.root != settings.images:
+        try:
+            held_out = FolderImages(split_folder(settings.images, "validation"))
+            sets["validation"] = held_out, held_out.label_map(classes) if classes else []
+        except UserError as cause:
+            say(f"Only the training images are sharded: {cause}")
     with published(settings.out) as draft:
         draft.mkdir()
         splits = {
-            split: _write_split(images, classes, split if len(sets) > 1 else "shard", draft, settings)
-            for split, images in sets.items()
+            split: _write_split(images, dict(enumerate(labels)), split if len(sets) > 1 else "shard", draft, settings)
+            for split, (images, labels) in sets.items()
         }
         write_json(draft / INFO_FILE, {"format_version": FORMAT_VERSION, "class_names": classes, "splits": splits})

@@ -28,6 +28,8 @@ def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]
     splits = info["splits"]
     if len(splits) == 1:
         return next(iter(splits.values()))
+    if split in ("val", "validation"):
+        split = "val" if "val" in splits else "validation"
     if split not in splits:
         raise UserError(f"{address} has no '{split}' split, only {', '.join(splits)}.")
     return splits[split]
@@ -79,7 +81,10 @@ class Shards(ImageSet):
 
     def require_labels(self) -> None:
         if not self.class_names:
-            raise UserError(f"The shards in {self.address} have no classes: no .cls members, or no list of names.")
+            raise UserError(
+                f"The shards in {self.address} have no classes. They need .cls members and, behind a URL, a list of "
+                f"'class_names' in {INFO_FILE}."
+            )
         for shard, rows in self.indexes.items():
             for sample in np.flatnonzero(rows[:, 2] == NO_LABEL)[:1]:
                 self.label(self.starts[shard] + int(sample))

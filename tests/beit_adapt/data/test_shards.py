@@ -56,6 +56,12 @@ def test_both_splits_are_sharded_under_one_numbering(tmp_path):
     assert (len(train), val.class_names, contents(val)) == (2, ("cat", "dog"), [(bytes([3] * 48), 1)])
 
 
+@pytest.mark.parametrize(("held_out", "named"), [("val_Dog_a", "lacks: Dog"), ("val_a", "lie in none")])
+def test_held_out_images_without_a_known_class_are_named(held_out, named, tmp_path, capsys):
+    cli("shard", folder_of(tmp_path / "data", train_dog_a=1, **{held_out: 2}), "--out", tmp_path / "shards")
+    assert named in capsys.readouterr().out and len(list((tmp_path / "shards").glob("*.tar"))) == 1
+
+
 def test_shards_made_again_are_the_same_data_only_if_the_images_were(tmp_path):
     def identities(name, **shades):
         cli("shard", folder_of(tmp_path / name, **shades), "--out", out := tmp_path / f"{name}_shards")
