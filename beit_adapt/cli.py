@@ -21,6 +21,8 @@ class Command(NamedTuple):
     summary: str
     positionals: tuple[str, ...] = ()
     recipes: str | None = None
+    spreads: bool = False
+    """Over a launcher's ranks, as every command with recipes does. The others are left to the first rank."""
 
     def parse(self, name: str, arguments: Sequence[str]) -> Any:
         program = f"beit-adapt {name}"
@@ -75,6 +77,7 @@ COMMANDS = {
         "openset_eval.settings:VisdaSettings",
         "openset_eval.challenge:run",
         "Score a model or a submission on an open-set target, and adapt to it.",
+        spreads=True,
     ),
     "uda": Command(
         "uda_seg.settings:AdaptationSettings",
@@ -87,6 +90,7 @@ COMMANDS = {
         "uda_seg.evaluation:run",
         "Measure a segmenter's IoU on labelled images.",
         positionals=("model", "data"),
+        spreads=True,
     ),
     "predict": Command(
         "beit_adapt.settings:PredictSettings",
@@ -141,8 +145,10 @@ def run_command(arguments: Sequence[str]) -> None:
         return
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'.\n{usage()}")
-    settings = COMMANDS[name].parse(name, rest)
-    resolve_name(COMMANDS[name].function)(settings)
+    command, is_first = COMMANDS[name], "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+    settings = command.parse(name, rest)
+    if is_first or command.spreads or command.recipes:
+        resolve_name(command.function)(settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -127,3 +127,11 @@ def test_tables_and_results_of_others_are_kept(classifier, segmenter, world, tmp
         (tmp_path / name).write_text("mine")
         assert name in refusal(command, world / "scenes/dusk_val", "--out", tmp_path)
         assert (tmp_path / name).read_text() == "mine"
+
+
+def test_under_a_launcher_the_first_rank_alone_predicts(classifier, world, tmp_path, monkeypatch):
+    for rank in "10":
+        monkeypatch.setenv("RANK", rank)
+        monkeypatch.setenv("LOCAL_RANK", "0")
+        cli("predict", classifier, world / "scenes/dusk_val", "--out", tmp_path)
+        assert (tmp_path / "predictions.csv").exists() == (rank == "0")
