@@ -28,6 +28,7 @@ from finetune.validation import validate
 
 class FinetuneTask(Task):
     replayable = True
+    scores_itself = False
 
     def __init__(self, settings: FinetuneSettings, device: torch.device) -> None:
         super().__init__(settings.train, device)
@@ -43,6 +44,9 @@ class FinetuneTask(Task):
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
             self.val.label_map(self.images.class_names)
+            self.scores_itself = (self.val.address, self.val.identity) == (self.images.address, self.data_identity)
+        if self.scores_itself:
+            say(f"{settings.val} has no validation split, so the accuracy will be that on the training images.")
 
         start, high = open_backbone(settings.backbone, settings.architecture), settings.high_resolution
         if high.size is not None:
@@ -116,7 +120,8 @@ class FinetuneTask(Task):
         yield Pass(F.cross_entropy(logits.float(), batch["targets"]), {})
 
     def evaluate(self) -> Results:
-        return {} if self.val is None else validate(self.model, self.val, self.settings)
+        results = {} if self.val is None else validate(self.model, self.val, self.settings)
+        return results | {"split": "training images"} if self.scores_itself else results
 
 
 def run(settings: FinetuneSettings) -> None:

@@ -1,5 +1,5 @@
 # BEiT-L with BEiT's own schedule: 50 epochs at 224, then 10 at 384, with no unknown class.
-#   deepspeed finetune/run.py --config beit_l --data SHARDS --val SHARDS --backbone PRETRAINED --out RUN
+#   deepspeed finetune/run.py --config beit_l --data SHARDS --val HELD_OUT --backbone PRETRAINED --out RUN
 __include__: beit_b.yaml
 architecture: beit_l
 drop_path: 0.2

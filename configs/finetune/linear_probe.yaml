@@ -1,5 +1,5 @@
 # A linear head on a frozen backbone. The schedule is ours: it has no published figure.
-#   deepspeed finetune/run.py --config linear_probe --data SHARDS --val SHARDS --backbone PRETRAINED --out RUN
+#   deepspeed finetune/run.py --config linear_probe --data SHARDS --val HELD_OUT --backbone PRETRAINED --out RUN
 drop_path: 0.0
 augment:
   rand_augment: 0

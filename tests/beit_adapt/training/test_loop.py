@@ -290,3 +290,10 @@ def test_a_users_own_config_is_never_replaced(trainers, tmp_path):
 def test_a_frozen_backbone_stays_frozen_at_the_higher_resolution(trainers):
     settings = settings_for(trainers["finetune"], "--train.layer_decay 0 --out unused")
     assert [phase.train.layer_decay for phase in FinetuneTask(settings, torch.device("cpu")).phases()] == [0, 0]
+
+
+def test_scores_name_their_images_and_outlast_a_run_without_val(trainers, world, tmp_path):
+    cli(trainers["finetune"], "--val", world / "objects/day", "--out", tmp_path)
+    scored = results(tmp_path)
+    cli(trainers["finetune"], "--out", tmp_path)
+    assert scored["split"] == "training images" and results(tmp_path) == scored
