@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from beit_adapt.data.order import SampleOrder, Stream
-from beit_adapt.errors import DamagedImage
+from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import checksum, digest
 from beit_adapt.training.damage import DamageLog
 from uda_seg.class_file import find_coding, nearby_class_file, scored_coding
@@ -49,7 +49,12 @@ class Domains:
         self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
         self.source_cropper = Cropper(source_size, settings.crop_size, settings.augment.zoom)
         self.target_cropper = Cropper(self.target_size, settings.crop_size, settings.augment.zoom)
-        self.margins = settings.teacher.image_margins
+        self.margins = top, bottom, _ = settings.teacher.image_margins
+        if self.target and self.target_size and top + bottom >= self.target_size:
+            raise UserError(
+                f"--teacher.image_margins {list(self.margins)} leaves no pseudo-labels in {self.target_size} rows. "
+                "Scale them with --target_size."
+            )
 
         rare, seed = settings.rare_classes, settings.train.seed
         self.rare_classes = RareClassSampler(counts, rare.temperature, settings.crop_size) if rare.enabled else None

@@ -154,3 +154,9 @@ def test_masks_and_other_splits_never_pass_as_target_images(tmp_path):
     save(noise(4, 4), tmp_path / "leftImg8bit/val/town/a_leftImg8bit.png")
     with pytest.raises(UserError, match="Give the folder that holds it"):
         ImageSplit(tmp_path / "leftImg8bit", "train")
+
+
+def test_margins_that_leave_no_pseudo_labels_are_refused(trainers, tmp_path):
+    assert "no pseudo-labels in 96 rows" in refusal(
+        trainers["uda"], "--teacher.image_margins [30,66,0] --out", tmp_path
+    )
