@@ -74,7 +74,8 @@ def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers:
         truth = batch["truth"][0]
         confusion += confusion_matrix(truth, segment(model, batch["image"][0], (len(truth), truth.shape[1])), classes)
     scores = score(ranks.total(confusion).cpu(), model.class_names, model.head_config.unseen_classes)
-    return {"split": data.title, "images": len(data)} | scores
+    protocol = {"size": model.head_config.shorter_side, "inference": model.head_config.inference}
+    return {"split": data.title, "images": len(data), **protocol} | scores
 
 
 def show_results(results: Results) -> None:

@@ -12,8 +12,9 @@ from beit_adapt.training.run_folder import CONFIG_FILE, stored_settings
 from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
 
-# Each seed may start from weights of its own, and a cluster may hold the data elsewhere.
-PATH_SETTINGS = {"backbone", "source", "target", "classes"}
+MEANS = {"miou": "mIoU", "miou_16": "mIoU over SYNTHIA's 16"}
+# A cluster may hold the data elsewhere, so only their last parts are compared.
+PATH_SETTINGS = ("source", "target", "classes")
 
 
 def _read_results(run: Path) -> dict[str, Any]:
@@ -37,15 +38,17 @@ def _each_model_once(runs: list[Path], results: list[dict[str, Any]]) -> list[di
 
 def _require_one_recipe(runs: list[Path]) -> None:
     recipes = {run: stored_settings(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).is_file()}
+    for recipe in recipes.values():
+        recipe |= {key: Path(recipe[key]).name for key in PATH_SETTINGS if recipe.get(key)}
     for (first, ours), (second, theirs) in pairwise(recipes.items()):
         differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
-        if keys := sorted(differing - FREE_SETTINGS - PATH_SETTINGS - {"train.seed"}):
+        if keys := sorted(differing - FREE_SETTINGS - {"train.seed", "backbone"}):
             raise UserError(
                 f"{first} and {second} differ in {some(keys)}, so they are not seeds of one recipe. To see them side "
                 "by side, use `beit-adapt compare`."
             )
-        if keys := sorted(differing & PATH_SETTINGS):
-            say(f"{first} and {second} also differ in {some(keys)}.")
+        if "backbone" in differing:  # each seed may have been pretrained on its own
+            say(f"{first} and {second} start from different backbones.")
 
 
 def _spread(values: list[float | None]) -> dict[str, Any]:
@@ -63,17 +66,18 @@ def run(settings: SummarySettings) -> None:
     for run, protocol in zip(runs, protocols, strict=True):
         if protocol != protocols[0]:
             raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
+    for (first, ours), (second, theirs) in pairwise(zip(runs, results, strict=True)):
+        if keys := [key for key in ("size", "inference") if ours.get(key) != theirs.get(key)]:
+            raise UserError(f"{first} and {second} were scored with different --{' and --'.join(keys)}.")
     results = _each_model_once(runs, results)
     _require_one_recipe([result["made_in"] for result in results])
     split, class_set, names = protocols[0]
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
-    overall = _spread([result["miou"] for result in results])
+    means = {key: _spread([result[key] for result in results]) for key in MEANS if key in results[0]}
     rows = [
         [name, percent(row["mean"]), percent(row["std"]), str(row["runs"])]
-        for name, row in [*classes.items(), ("mIoU", overall)]
+        for name, row in [*classes.items(), *((MEANS[key], row) for key, row in means.items())]
     ]
     show_table(f"{split}, {class_set}", ["class", "mean", "sample std", "runs"], rows)
     if settings.out is not None:
-        write_json(
-            settings.out / "summary.json", {"split": split, "class_set": class_set, "miou": overall, "iou": classes}
-        )
+        write_json(settings.out / "summary.json", {"split": split, "class_set": class_set, **means, "iou": classes})

@@ -101,6 +101,15 @@ def test_summary_takes_each_model_once_and_one_recipe_only(segmenter, world, tmp
     assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 2
     (other / "config.yaml").write_text(config.replace("method: cdac", "method: source_only"))
     assert "differ in method" in refusal("summarize", segmenter, tmp_path / "scores")
+    (other / "config.yaml").write_text(config.replace("scenes/day", "scenes/dusk"))
+    assert "differ in source" in refusal("summarize", segmenter, tmp_path / "scores")
+    cli("evaluate", other, world / "scenes/dusk_val", "--size 48 --out", tmp_path / "scores")
+    assert "different --size" in refusal("summarize", segmenter, tmp_path / "scores")
+
+
+def test_summary_has_synthias_mean_for_an_oracle(street_run, tmp_path):
+    cli("summarize", street_run, "--out", tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["miou_16"]["mean"] == results(street_run)["miou_16"]
 
 
 def test_attention_figure(segmenter, street_run, world, tmp_path):
