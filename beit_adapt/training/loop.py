@@ -12,7 +12,7 @@ from beit_adapt.console import Progress, say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import Stopped, UserError
-from beit_adapt.files import read_json, write_json
+from beit_adapt.files import write_json
 from beit_adapt.hardware import fixed_weights
 from beit_adapt.models.backbone import Backbone, Block
 from beit_adapt.models.folder import load_strictly, weights_digest, write_folder
@@ -229,12 +229,9 @@ class Trainer:
         model, folder = self.task.model, self.folder
         if not ranks.from_first(folder.model.exists):
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
-        # Running a finished run again without --val must not cost its scores.
-        scores = self.evaluate() or ranks.from_first(
-            lambda: read_json(folder.results) if folder.results.exists() else {}
-        )
-        results = scores | {"steps": self.step, "skipped_steps": int(self.tally.skipped)}
-        results["weights"] = weights_digest(model)
+        weights = weights_digest(model)
+        scores = self.evaluate() or ranks.from_first(lambda: folder.results_of(weights))
+        results = scores | {"steps": self.step, "skipped_steps": int(self.tally.skipped), "weights": weights}
         self.task.show(results)
         ranks.from_first(lambda: write_json(folder.results, results))
         ranks.from_first(lambda: self.report("Finished"))

@@ -9,7 +9,7 @@ from typing import IO, Any
 import yaml
 
 from beit_adapt.errors import UserError
-from beit_adapt.files import published
+from beit_adapt.files import published, read_json
 from beit_adapt.models.folder import WEIGHTS_FILE
 from beit_adapt.training.metrics_log import MetricsLog, flatten
 from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
@@ -69,6 +69,11 @@ class RunFolder:
     def close(self) -> None:
         if self.lock:
             self.lock.close()
+
+    def results_of(self, weights: str) -> dict[str, Any]:
+        """The stored ones, if they are these weights': running a finished run again without --val keeps its scores."""
+        stored = read_json(self.results) if self.results.exists() else {}
+        return stored if stored.get("weights") == weights else {}
 
     def rewind(self) -> int | None:
         """The step to resume from. A finished run whose states were deleted keeps its log."""

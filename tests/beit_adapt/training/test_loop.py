@@ -297,3 +297,7 @@ def test_scores_name_their_images_and_outlast_a_run_without_val(trainers, world,
     scored = results(tmp_path)
     cli(trainers["finetune"], "--out", tmp_path)
     assert scored["split"] == "training images" and results(tmp_path) == scored
+    for part in ("model", "state"):
+        shutil.rmtree(tmp_path / part)
+    cli(trainers["finetune"], "--train.seed 1 --out", tmp_path)
+    assert "acc" not in results(tmp_path)
