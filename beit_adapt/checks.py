@@ -65,11 +65,12 @@ def _output(path: Path) -> Path:
 
 
 def _results_folder(path: Path) -> Path:
-    if (_output(path) / "config.yaml").exists():
+    folder = _output(path)
+    if (folder / "config.yaml").exists():
         raise ValueError(f"{path} is a run, with results of its own. Choose another folder")
-    if (_output(path) / "results.json").exists() and not (_output(path) / "report.html").exists():
+    if (folder / "results.json").exists() and not (folder / "report.html").exists():
         raise ValueError(f"{path} holds a results.json that would be lost. Choose another folder")
-    return _output(path)
+    return folder
 
 
 def _model(name: str) -> str:

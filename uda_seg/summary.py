@@ -26,6 +26,18 @@ def _read_results(run: Path) -> dict[str, Any]:
     return results | {"made_in": model.parent if model.name == "model" else model}
 
 
+def _scored_on(results: dict[str, Any]) -> tuple[str, str, list[str]]:
+    return results["split"], results["class_set"], list(results["iou"])
+
+
+def _require_one_protocol(runs: list[Path], results: list[dict[str, Any]]) -> None:
+    for run, result in zip(runs, results, strict=True):
+        if _scored_on(result) != _scored_on(results[0]):
+            raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
+        if keys := [key for key in ("size", "inference") if result.get(key) != results[0].get(key)]:
+            raise UserError(f"{run} and {runs[0]} were scored with different --{' and --'.join(keys)}.")
+
+
 def _each_model_once(runs: list[Path], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One that is named twice, or beside its own evaluation, would shrink the spread."""
     firsts: dict[object, tuple[Path, dict[str, Any]]] = {}
@@ -62,16 +74,10 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
 
 def run(settings: SummarySettings) -> None:
     runs, results = settings.runs, [_read_results(run) for run in settings.runs]
-    protocols = [(result["split"], result["class_set"], list(result["iou"])) for result in results]
-    for run, protocol in zip(runs, protocols, strict=True):
-        if protocol != protocols[0]:
-            raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
-    for (first, ours), (second, theirs) in pairwise(zip(runs, results, strict=True)):
-        if keys := [key for key in ("size", "inference") if ours.get(key) != theirs.get(key)]:
-            raise UserError(f"{first} and {second} were scored with different --{' and --'.join(keys)}.")
+    _require_one_protocol(runs, results)
     results = _each_model_once(runs, results)
     _require_one_recipe([result["made_in"] for result in results])
-    split, class_set, names = protocols[0]
+    split, class_set, names = _scored_on(results[0])
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
     means = {key: _spread([result[key] for result in results]) for key in MEANS if key in results[0]}
     rows = [

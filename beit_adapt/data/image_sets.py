@@ -1,5 +1,6 @@
 """Sets of images with optional class labels, read by index."""
 
+import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp
 
 NO_LABEL = -1
-SPLIT_NAMES = ("train", "training"), ("val", "validation", "valid", "test", "testing")
+TRAINING, HELD_OUT = ("train", "training"), ("val", "validation", "valid", "test", "testing")
 IMAGES_BESIDE = {"labels": "images", "gtFine": "leftImg8bit", "gt": "rgb_anon", "GT": "RGB"}  # by folder of masks
 
 
@@ -28,8 +29,6 @@ class ImageSet(ABC):
     """Empty if the set has no labels."""
     shard_lengths: Sequence[int]
     """Runs of samples that lie together on disk."""
-    empty_folders: Sequence[str] = ()
-    """Classes that are left out, because they have no image."""
     identity: str
     """Changes when samples are added, removed or renamed."""
 
@@ -67,6 +66,10 @@ class ImageSet(ABC):
     def stamps(self) -> list[object]:
         """Changes when any file does; a key for caches."""
 
+    def empty_folders(self) -> list[str]:
+        """Classes that are left out, because they have no image."""
+        return []
+
     def label_map(self, model_classes: Sequence[str]) -> list[int]:
         """The model's index for each of this set's classes."""
         self.require_labels()
@@ -92,8 +95,9 @@ def class_folder(name: str) -> str:
 
 def split_folder(root: Path, split: str) -> Path:
     """Where a folder has `train` beside a held-out folder, these are splits and not classes."""
-    folders = {folder.name.lower(): folder for folder in sorted(root.iterdir()) if folder.is_dir()}
-    training, held_out = ([folders[name] for name in names if name in folders] for names in SPLIT_NAMES)
+    named = sorted(entry.name for entry in os.scandir(root) if entry.name.lower() in TRAINING + HELD_OUT)
+    folders = {name.lower(): root / name for name in named if (root / name).is_dir()}
+    training, held_out = ([folders[key] for key in keys if key in folders] for keys in (TRAINING, HELD_OUT))
     if not (training and held_out):
         return root
     folder = training[0] if split == "train" else held_out[0]
@@ -128,8 +132,6 @@ class FolderImages(ImageSet):
         self.names = np.array(names)
         self.labels = np.array([indices.get(folder, NO_LABEL) for folder in folders])
         self.shard_lengths = [len(names)]
-        visible = (class_folder(f"{entry.name}/") for entry in root.iterdir() if entry.is_dir())
-        self.empty_folders = sorted(name for name in visible if name not in indices and not is_clutter(name))
         self.identity = digest(names)
 
     def source(self, index: int) -> Path:
@@ -146,6 +148,10 @@ class FolderImages(ImageSet):
             raise UserError(
                 f"{self.root} needs one sub-folder a class, but these images lie in none: {some(loose, 3)}."
             )
+
+    def empty_folders(self) -> list[str]:
+        folders = {class_folder(f"{entry.name}/") for entry in os.scandir(self.root) if entry.is_dir()}
+        return sorted(name for name in folders - set(self.class_names) if not is_clutter(name))
 
     def stamps(self) -> list[object]:
         return [file_stamp(self.source(index)) for index in range(len(self))]

@@ -94,7 +94,8 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
     """Cameras store 10 or 12 bits in 16 without scaling them, and the top byte of those is black."""
-    depth = next(depth for depth in BIT_DEPTHS if int(pixels.max()) < 1 << depth)
+    brightest = int(pixels.max())
+    depth = next(depth for depth in BIT_DEPTHS if brightest < 1 << depth)
     return (pixels.clip(min=0) >> (depth - 8)).astype(np.uint8)
 
 

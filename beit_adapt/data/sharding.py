@@ -65,17 +65,17 @@ def run(settings: ShardSettings) -> None:
         raise UserError(f"{settings.images} is a file. Give a folder of images.")
     training = FolderImages(split_folder(settings.images, "train"))
     classes = training.class_names
-    sets = {"train": (training, list(range(len(classes))))}
+    sets = {"train": (training, {number: number for number in range(len(classes))})}
     if training.root != settings.images:
         try:
             held_out = FolderImages(split_folder(settings.images, "validation"))
-            sets["validation"] = held_out, held_out.label_map(classes) if classes else []
+            sets["validation"] = held_out, dict(enumerate(held_out.label_map(classes))) if classes else {}
         except UserError as cause:
             say(f"Only the training images are sharded: {cause}")
     with published(settings.out) as draft:
         draft.mkdir()
         splits = {
-            split: _write_split(images, dict(enumerate(labels)), split if len(sets) > 1 else "shard", draft, settings)
+            split: _write_split(images, labels, split if len(sets) > 1 else "shard", draft, settings)
             for split, (images, labels) in sets.items()
         }
         write_json(draft / INFO_FILE, {"format_version": FORMAT_VERSION, "class_names": classes, "splits": splits})

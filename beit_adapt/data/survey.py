@@ -100,7 +100,7 @@ def _count_classes(survey: Survey, images: ImageSet) -> None:
     survey.tables.append(Table(f"{len(rows):,} classes", ["class", "images", "%"], rows))
     if counts[NO_LABEL]:
         survey.problems.append(f"{counts[NO_LABEL]:,} images have no class, so the set cannot be fine-tuned on.")
-    if empty := [*(name for n, name in enumerate(images.class_names) if not counts[n]), *images.empty_folders]:
+    if empty := [name for n, name in enumerate(images.class_names) if not counts[n]] + images.empty_folders():
         survey.problems.append(f"These classes have no image: {some(empty)}.")
 
 

@@ -25,7 +25,7 @@ from tests.support import noise, save
         ("alpha.png", Image.new("RGBA", (8, 6), (100, 100, 100, 255))),
         ("cmyk.jpg", Image.new("RGB", (8, 6), (100, 100, 100)).convert("CMYK")),
         ("deep.png", Image.fromarray(np.full((6, 8), 100 * 257, np.uint16))),
-        *((f"{bits}_bits.png", Image.fromarray(np.full((6, 8), 100 << bits - 8, np.uint16))) for bits in (8, 12)),
+        *((f"{bits}_bits.png", Image.fromarray(np.full((6, 8), 100 << bits - 8, np.uint16))) for bits in (8, 10, 12)),
         ("camera.jfif", Image.new("RGB", (8, 6), (100, 100, 100))),
         ("palette.png", Image.new("RGB", (8, 6), (100, 100, 100)).quantize()),
     ],
