@@ -54,10 +54,10 @@ def _report(
     write_results(out, headline | results)
 
 
-def _recorded_classes(folder: Path) -> list[str]:
-    """The model's, where it wrote the submission in `folder`."""
+def _recorded(folder: Path) -> dict[str, Any]:
+    """A model's results, where it wrote the submission in `folder`."""
     results = read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).is_file() else None
-    return results.get("class_names", []) if isinstance(results, dict) else []
+    return results if isinstance(results, dict) else {}
 
 
 def _score_files(path: Path, settings: VisdaSettings) -> None:
@@ -67,7 +67,9 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         files = {"adapted" if path.name == FILE_NAMES["adapted"] else "source_only": path}
     if not files:
         raise UserError(f"--submission: {path} holds neither {' nor '.join(FILE_NAMES.values())}.")
-    names = _recorded_classes(path if path.is_dir() else path.parent)
+    if "score" in _recorded(settings.out):
+        raise UserError(f"--out: {settings.out} holds a model's results, which would be lost. Choose another folder.")
+    names = _recorded(path if path.is_dir() else path.parent).get("class_names", [])
     known = settings.known_classes or len(names) or IMAGENET_CLASSES
     if not (settings.known_classes or names):
         say(f"Labels from {known:,} on count as unknown, as in VisDA. --known_classes changes that.")

@@ -46,6 +46,9 @@ def test_labels_change_no_prediction_and_the_files_score_the_same(visda, world, 
     from_model = results(tmp_path / "labelled")
     assert all(results(tmp_path)[key] == from_model[key] for key in ("acc", "auroc", "source_only", "adapted"))
     assert from_model["score"] == "mahalanobis" and len(from_model["scores"]) == 9
+    in_place = "visda --list", tmp_path / "labelled.txt", "--submission", tmp_path / "labelled", "--out"
+    assert "holds a model's results" in refusal(*in_place, tmp_path / "labelled")
+    cli(*in_place, tmp_path)  # its own earlier results may go
 
 
 def test_adapting_leaves_the_source_models_file_alone(visda, world, tmp_path):
