@@ -44,6 +44,7 @@ class FinetuneTask(Task):
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
             self.val.label_map(self.images.class_names)
+            self.val.require_readable()
             self.scores_itself = (self.val.address, self.val.identity) == (self.images.address, self.data_identity)
         if self.scores_itself:
             say(f"{settings.val} has no validation split, so the accuracy will be that on the training images.")

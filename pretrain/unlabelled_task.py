@@ -25,6 +25,8 @@ class UnlabelledTask(Task):
         super().__init__(settings.train, device)
         self.images = open_images(settings.data)
         self.val = None if settings.val is None else open_images(settings.val, "validation")
+        if self.val is not None:
+            self.val.require_readable()
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
         self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)

@@ -13,9 +13,10 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images, is_clutter, read_image
+from beit_adapt.data.loader import read_all
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import digest, file_stamp
+from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
 NO_LABEL = -1
 TRAINING, HELD_OUT = ("train", "training"), ("val", "validation", "valid", "test", "testing")
@@ -65,6 +66,14 @@ class ImageSet(ABC):
     @abstractmethod
     def stamps(self) -> list[object]:
         """Changes when any file does; a key for caches."""
+
+    def require_readable(self) -> None:
+        """For a set that is scored. It can leave no image out, and a fault should show before training, not after."""
+
+        def read() -> Arrays:
+            return {"heights": np.array(list(read_all(lambda at: self.pixels(at).shape[1], len(self), "Checking")))}
+
+        cached_arrays("readable", self.stamps(), read)
 
     def empty_folders(self) -> list[str]:
         """Classes that are left out, because they have no image."""

@@ -71,6 +71,9 @@ class RemoteShards(Shards):
                 self.keep_index(shard, index_tar(path, name))
             return path.open("rb", buffering=0)
 
+    def require_readable(self) -> None:
+        """Left to the first evaluation, or every node would fetch the whole set before it trains."""
+
     def stamps(self) -> list[object]:
         return [self.url, self.identity]
 

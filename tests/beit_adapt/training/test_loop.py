@@ -181,6 +181,16 @@ def test_accumulating_equals_one_large_micro_batch(trainers, tmp_path):
     assert relative_error(last_state(tmp_path / "2")[name], last_state(tmp_path / "4")[name]) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["pretrain", "finetune"])
+def test_a_damaged_validation_image_is_named_before_training(name, trainers, world, tmp_path):
+    val = shutil.copytree(world / "objects/day", tmp_path / "val")
+    command = trainers[name], "--val", val, "--out", tmp_path / "run"
+    cli(*command, "--dry_run true")  # a set that once was whole is checked again
+    image = sorted(val.glob("*/*"))[-1]
+    image.write_bytes(image.read_bytes()[:-200])
+    assert f"{image.name} cannot be read" in refusal(*command) and not (tmp_path / "run").exists()
+
+
 def test_damaged_images_are_replaced_up_to_a_share(trainers, world, tmp_path, capsys):
     data = shutil.copytree(world / "scenes/dusk_val/images", tmp_path / "data")
     (data / "0003.png").write_bytes(b"not an image")
