@@ -1,5 +1,6 @@
 """Opening a tokenizer: our own model folders, and OpenAI's pickles under an allow-list."""
 
+from http.client import HTTPException
 from pathlib import Path
 
 import torch
@@ -52,12 +53,12 @@ def _fetch(part: str) -> Path:
             with published(path) as draft:
                 try:
                     torch.hub.download_url_to_file(url, str(draft), progress=console.is_terminal)
-                except OSError as error:
+                    _read_pickle(draft, part)  # so that an error page is not kept
+                except (OSError, HTTPException, UserError) as error:
                     raise UserError(
                         f"--tokenizer: could not fetch {url} ({error}). Download it elsewhere and give the file, or "
                         "train a tokenizer with `beit-adapt tokenizer`."
                     ) from None
-                _read_pickle(draft, part)  # so that an error page is not kept
     return path
 
 
