@@ -15,6 +15,7 @@ from filelock import FileLock
 from beit_adapt.errors import UserError
 
 MAX_TEXT_BYTES = 4 << 30
+CONTENTS = ".contents"
 Arrays = dict[str, np.ndarray]
 
 
@@ -69,6 +70,18 @@ def published(path: Path) -> Iterator[Path]:
         _remove(draft)
 
 
+@contextmanager
+def filled(folder: Path) -> Iterator[Path]:
+    """`published` for --out. An empty folder there has to stay: it may be a mount point, or hold the user's shell."""
+    with published(contents := folder / CONTENTS if folder.exists() else folder) as draft:
+        draft.mkdir()
+        yield draft
+    if contents != folder:
+        for entry in sorted(contents.iterdir()):  # _info.json comes first, and shows up any missing shard
+            entry.replace(folder / entry.name)
+        contents.rmdir()
+
+
 def write_json(path: Path, content: Any) -> None:
     with published(path) as draft:
         draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -80,7 +93,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def require_empty(folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and any(entry.name != f".partial-{CONTENTS}" for entry in folder.iterdir()):
         raise UserError(f"--out: {folder} is not empty, and nothing is overwritten. Choose another folder.")
 
 

@@ -13,7 +13,7 @@ from beit_adapt.data.image_sets import NO_LABEL, FolderImages, split_folder
 from beit_adapt.data.images import opened
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.errors import DamagedImage, UserError
-from beit_adapt.files import checksum, published, require_empty, write_json
+from beit_adapt.files import checksum, filled, require_empty, write_json
 from beit_adapt.settings import ShardSettings
 
 
@@ -72,8 +72,7 @@ def run(settings: ShardSettings) -> None:
             sets["validation"] = held_out, dict(enumerate(held_out.label_map(classes))) if classes else {}
         except UserError as cause:
             say(f"Only the training images are sharded: {cause}")
-    with published(settings.out) as draft:
-        draft.mkdir()
+    with filled(settings.out) as draft:
         splits = {
             split: _write_split(images, labels, split if len(sets) > 1 else "shard", draft, settings)
             for split, (images, labels) in sets.items()

@@ -1,12 +1,13 @@
 """A ViT as timm's or transformers' BEiT, which can express plain ViT and DINOv2 too."""
 
+import math
 from typing import Any
 
 import torch
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import published, write_json
+from beit_adapt.files import filled, write_json
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig, TokenHeadConfig, ViTConfig
 from beit_adapt.models.folder import CONFIG_FILE, WEIGHTS_FILE, write_tensors
 from beit_adapt.models.networks import Network
@@ -15,6 +16,7 @@ from beit_adapt.settings import ExportSettings
 
 Files = dict[str, dict[str, Any]]
 
+TIMM_EPS = 1e-6
 TRANSFORMERS_RULES: Rules = [
     (r"^patch_embed\.proj", "beit.embeddings.patch_embeddings.projection"),
     (r"^pos_embed", "beit.embeddings.position_embeddings"),
@@ -47,6 +49,8 @@ def _crop_ratio(config: ModelConfig) -> float:
 
 def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[Files, Tensors]:
     """timm's BEiT has no mask token and no token head."""
+    if shape.norm_eps > TIMM_EPS:
+        raise UserError(f"timm's BEiT cannot take this model's norm eps, {shape.norm_eps}. Use --format transformers.")
     size = [side * shape.patch_size for side in shape.grid]
     arguments = {
         "img_size": size,
@@ -54,7 +58,7 @@ def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[
         "embed_dim": shape.width,
         "depth": shape.depth,
         "num_heads": shape.heads,
-        "mlp_ratio": shape.mlp_width / shape.width,
+        "mlp_ratio": math.ceil(1e6 * shape.mlp_width / shape.width) / 1e6,  # timm rounds the product down
         "init_values": shape.layer_scale,
         "use_abs_pos_emb": shape.absolute_positions,
         "use_rel_pos_bias": shape.relative_positions == "per_block",
@@ -82,6 +86,8 @@ def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[
 
 
 def _for_transformers(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[Files, Tensors]:
+    if shape.grid[0] != shape.grid[1]:
+        raise UserError(f"transformers' BEiT misreads positions on a grid of {shape.grid}. Use --format timm.")
     for block in [name.removesuffix("qkv.weight") for name in tensors if name.endswith("qkv.weight")]:
         parts = tensors.pop(f"{block}qkv.weight").chunk(3)
         tensors |= {
@@ -89,14 +95,14 @@ def _for_transformers(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -
         }
     vocabulary = config.head.vocab_size if isinstance(config.head, TokenHeadConfig) else None
     tensors = rename(tensors, [*TRANSFORMERS_RULES, (r"^norm", "layernorm" if vocabulary else "beit.layernorm")])
-    height, width = (side * shape.patch_size for side in shape.grid)
+    side = shape.grid[0] * shape.patch_size
     labels = _labels(config)
     description: dict[str, Any] = {
         "model_type": "beit",
         "architectures": [
             "BeitForMaskedImageModeling" if vocabulary else "BeitForImageClassification" if labels else "BeitModel"
         ],
-        "image_size": height if height == width else [height, width],
+        "image_size": side,
         "patch_size": shape.patch_size,
         "hidden_size": shape.width,
         "num_hidden_layers": shape.depth,
@@ -113,8 +119,8 @@ def _for_transformers(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -
     description |= {"vocab_size": vocabulary} if vocabulary else {"id2label": dict(enumerate(labels))} if labels else {}
     processor = {
         "image_processor_type": "BitImageProcessor",  # unlike BEiT's own, it keeps an image's shape and then crops
-        "size": {"shortest_edge": int(min(height, width) / _crop_ratio(config))},
-        "crop_size": {"height": height, "width": width},
+        "size": {"shortest_edge": int(side / _crop_ratio(config))},
+        "crop_size": {"height": side, "width": side},
         "crop_pct": _crop_ratio(config),
         "image_mean": config.mean,
         "image_std": config.std,
@@ -137,7 +143,7 @@ def export_as_beit(model: Network, settings: ExportSettings) -> None:
     files, tensors = (_for_timm if settings.format == "timm" else _for_transformers)(config, shape, tensors)
     if isinstance(config.head, ClassHeadConfig) and config.head.unknown_class:
         files[CONFIG_FILE]["unknown_class"] = True  # for our own import: the last label is not a class
-    with published(settings.out) as draft:
+    with filled(settings.out) as draft:
         for name, content in files.items():
             write_json(draft / name, content)
         write_tensors(draft / WEIGHTS_FILE, tensors)

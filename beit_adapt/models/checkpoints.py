@@ -13,10 +13,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from beit_adapt.console import say
 from beit_adapt.errors import UserError
+from beit_adapt.models.architectures import IMAGENET_MEAN, IMAGENET_STD
 
 MAX_CHECKPOINT_BYTES = 64 << 30
-CONTAINERS = ("state_dict", "model", "module")
+AVERAGES = ("state_dict_ema", "model_ema")
+CONTAINERS = ("state_dict", "model_state_dict", "model", "module", *AVERAGES)
 
 # Plain values that training scripts store beside their weights.
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
@@ -52,21 +55,41 @@ def unpickle(path: Path, allowed: Sequence[Any] = ()) -> Any:
                 f"{path} asks to run {asked[1]}, which is not on the allow-list, so it was not opened. "
                 "Save its state_dict alone."
             ) from None
-        raise UserError(f"{path} is cut short or is not a checkpoint. Download or copy it again.") from None
+        raise UserError(
+            f"{path} is cut short, or torch.save did not write it with its default options. Download or copy it again."
+        ) from None
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The named tensors of a safetensors or torch file, out of whatever container they are nested in."""
+    """Of a safetensors file."""
+    _require_binary(path)
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from None
+
+
+def _training_settings(content: Mapping[str, Any]) -> dict[str, Any]:
+    """What timm's and Microsoft's training scripts store about the model, under the keys of timm's config.json."""
+    flags = vars(content["args"]) if isinstance(content.get("args"), argparse.Namespace) else {}
+    found = {key: flags.get(key) for key in ("mean", "std", "img_size")}
+    if "imagenet_default_mean_and_std" in flags:
+        usual = flags["imagenet_default_mean_and_std"]
+        found |= {"mean": IMAGENET_MEAN if usual else 0.5, "std": IMAGENET_STD if usual else 0.5}
+    found |= {"architecture": content.get("arch"), "model_args": flags.get("model_kwargs")}
+    return {key: value for key, value in (found | {"global_pool": flags.get("gp")}).items() if value}
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The named tensors, out of whatever container they are nested in, and any settings that lie beside them."""
     if path.suffix == ".safetensors":
-        _require_binary(path)
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise UserError(f"{path} is cut short or damaged ({error}). Download or copy it again.") from None
-    content = unpickle(path)
+        return read_tensors(path), {}
+    content = top = unpickle(path)
     while isinstance(content, Mapping) and (key := next((key for key in CONTAINERS if key in content), None)):
+        if key not in AVERAGES and any(map(content.get, AVERAGES)):
+            say(f"Taking the weights under '{key}' from {path.name}, and not their moving average.")
         content = content[key]
     items = content.items() if isinstance(content, Mapping) else ()
     if tensors := {name: value for name, value in items if isinstance(value, Tensor)}:
-        return tensors
+        return tensors, _training_settings(top)
     raise UserError(f"{path} holds no weights, at its top level or under {', '.join(CONTAINERS)}.")

@@ -1,17 +1,16 @@
 """Models from Microsoft, timm, transformers, NVIDIA, DAFormer and HRDA. The architecture is read from the tensors."""
 
+import json
 import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES, imagenet_wnids
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import read_json
 from beit_adapt.models.architectures import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -23,119 +22,127 @@ from beit_adapt.models.architectures import (
     TokenHeadConfig,
     ViTConfig,
 )
-from beit_adapt.models.checkpoints import read_tensors
+from beit_adapt.models.checkpoints import read_checkpoint
 from beit_adapt.models.folder import Weights
 from beit_adapt.models.positions import CLASS_TOKEN_ROWS
 from beit_adapt.models.renaming import TABLE, Tensors, daformer_names, mit_names, unwrap, vit_names
+from beit_adapt.models.stated import WEIGHT_FILES, Stated, read_stated
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
+HEAD_WIDTH = 64
+SIXTEEN_HEADS = (1152, 1280, 1408, 1664)  # the widths of published ViTs whose heads are wider
 HALVES = (0.5, 0.5, 0.5)
 # Heads that we have no use for, and drop aloud.
-FOREIGN_HEADS = r"(decode_head|auxiliary_head|pooler|classifier|head)\."
-
-
-def _hints(file: Path) -> dict[str, Any]:
-    """What tensors cannot tell: heads, eps, normalisation and class names."""
-    hints: dict[str, Any] = {}
-    for path in map(file.with_name, CONFIG_FILES if file.name in WEIGHT_FILES else [file.name + ".json"]):
-        if path.is_file():
-            hints |= read_json(path)
-    return hints.get("pretrained_cfg", {}) | hints.get("model_args", {}) | hints
+FOREIGN_HEADS = r"(decode_head|auxiliary_head|fpn\d|pooler|classifier|head)\."
 
 
 def _count(tensors: Tensors, prefix: str) -> int:
     return 1 + max(int(name.removeprefix(prefix).split(".")[0]) for name in tensors if name.startswith(prefix))
 
 
-def _grid(tensors: Tensors, table: torch.Tensor | None, patch: int, hints: dict[str, Any]) -> Size:
-    size = hints.get("image_size") or hints.get("input_size")
-    if isinstance(size, list):
-        return size[-2] // patch, size[-1] // patch
+def _grid(tensors: Tensors, table: torch.Tensor | None, patch: int, stated: Stated) -> Size:
+    if isinstance(stated.size, tuple):
+        return stated.size[-2] // patch, stated.size[-1] // patch
     if table is not None:
         return ((math.isqrt(len(table) - CLASS_TOKEN_ROWS) + 1) // 2,) * 2
     return (math.isqrt(tensors["pos_embed"].shape[1]),) * 2
 
 
-def _vit_config(tensors: Tensors, hints: dict[str, Any]) -> ViTConfig:
+def _vit_config(tensors: Tensors, stated: Stated) -> ViTConfig:
     width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
     shared, own = tensors.get(f"rel_pos_bias.{TABLE}"), tensors.get(f"blocks.0.attn.{TABLE}")
     table = own if shared is None else shared
-    stated_heads = hints.get("num_attention_heads") or hints.get("num_heads") or (16 if width == 1280 else width // 64)
+    usual_heads = 16 if width in SIXTEEN_HEADS else math.gcd(width, max(1, width // HEAD_WIDTH))
+    stated_heads = stated.heads if isinstance(stated.heads, int) else usual_heads
     return ViTConfig(
         width=width,
         depth=_count(tensors, "blocks."),
         heads=stated_heads if table is None else table.shape[1],
         mlp_width=len(tensors["blocks.0.mlp.fc1.weight"]),
         patch_size=patch,
-        grid=_grid(tensors, table, patch, hints),
+        grid=_grid(tensors, table, patch, stated),
         absolute_positions="pos_embed" in tensors,
         relative_positions="none" if table is None else "shared" if table is shared else "per_block",
         layer_scale=1.0 if "blocks.0.gamma_1" in tensors else None,
         registers=tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         mask_token="mask_token" in tensors,
         final_norm="norm.weight" in tensors,
-        norm_eps=hints.get("layer_norm_eps", 1e-6),
+        norm_eps=stated.layer_norm_eps,
     )
 
 
-def _class_names(count: int, hints: dict[str, Any]) -> tuple[str, ...]:
-    labels = hints.get("label_names") or [hints.get("id2label", {}).get(str(index), "") for index in range(count)]
+def _class_names(count: int, stated: Stated) -> tuple[str, ...]:
+    labels = stated.label_names or [stated.id2label.get(index, "") for index in range(count)]
     if all(labels) and labels[0] != "LABEL_0":
         return tuple(labels)
     return imagenet_wnids() if count == 1000 else tuple(str(index) for index in range(count))
 
 
-def _import_vit(tensors: Tensors, hints: dict[str, Any]) -> tuple[ModelConfig, tuple[str, ...]]:
-    shape = _vit_config(tensors, hints)
+def _import_vit(tensors: Tensors, stated: Stated) -> tuple[ModelConfig, tuple[str, ...]]:
+    shape = _vit_config(tensors, stated)
     size = shape.grid[0] * shape.patch_size, shape.grid[1] * shape.patch_size
+    if shape.width % shape.heads:
+        raise UserError(f"The checkpoint is said to have {shape.heads} heads, but its width is {shape.width}.")
+    if stated.model_type == "beit" and shape.relative_positions != "none" and size[0] != size[1]:
+        raise UserError("This BEiT is not square, and transformers then reads its position table in another way.")
     if shape.absolute_positions and tensors["pos_embed"].shape[1] == math.prod(shape.grid):
         # timm folds the class token's position into the token where there are registers.
         tensors["pos_embed"] = torch.cat([torch.zeros(1, 1, shape.width), tensors["pos_embed"]], dim=1)
     # Without a config, go by the family's custom: ImageNet's statistics for DINOv2 and for the BEiT that was
     # pretrained on ImageNet-1k (which has absolute positions), and 0.5 for the other BEiTs and Google's ViT.
     like_imagenet = shape.patch_size == 14 or (shape.absolute_positions and "lm_head.weight" in tensors)
-    custom = (IMAGENET_MEAN, IMAGENET_STD) if like_imagenet else (HALVES, HALVES)
-    mean, std = (
-        tuple(hints.get(f"image_{key}") or hints.get(key) or usual)
-        for key, usual in zip(("mean", "std"), custom, strict=True)
-    )
-    if "image_mean" not in hints and "mean" not in hints:
-        say(f"The checkpoint states no normalisation; using its family's usual mean {mean} and std {std}.")
+    mean, std = stated.normalisation(*((IMAGENET_MEAN, IMAGENET_STD) if like_imagenet else (HALVES, HALVES)))
     config = ModelConfig(shape, size, mean=mean, std=std)
 
     if "lm_head.weight" in tensors:
         return replace(config, head=TokenHeadConfig(len(tensors["lm_head.weight"]))), ("lm_head.",)
-    if "head.weight" in tensors and tensors["head.weight"].shape[1] == shape.width:
-        names = _class_names(len(tensors["head.weight"]), hints)
+    averages = "fc_norm.weight" in tensors
+    pools_as_ours = stated.global_pool in ("", "avg" if averages else "token")
+    if "head.weight" in tensors and tensors["head.weight"].shape[1] == shape.width and pools_as_ours:
+        names = _class_names(len(tensors["head.weight"]), stated)
         head = ClassHeadConfig(
-            pooling="mean" if "fc_norm.weight" in tensors else "token",
-            crop_ratio=hints.get("crop_pct") or (1.0 if size[0] >= 384 else 0.875),
-            unknown_class=names[-1] == "unknown" and bool(hints.get("unknown_class")),
+            pooling="mean" if averages else "token",
+            crop_ratio=stated.crop_pct or (1.0 if size[0] >= 384 else 0.875),
+            unknown_class=names[-1] == "unknown" and stated.unknown_class,
         )
         names = names[:-1] if head.unknown_class else names
         return replace(config, head=head, class_names=names), ("head.", "fc_norm.")
     return config, ()
 
 
-def _import_mit(tensors: Tensors, hints: dict[str, Any], is_daformer: bool) -> tuple[ModelConfig, tuple[str, ...]]:
+def _import_mit(tensors: Tensors, stated: Stated, is_daformer: bool) -> tuple[ModelConfig, tuple[str, ...]]:
     widths = tuple(len(tensors[f"stages.{stage}.norm.weight"]) for stage in range(4))
     kernels = (tensors.get(f"stages.{stage}.blocks.0.reduce.proj.weight") for stage in range(4))
     shape = MiTConfig(
         depths=tuple(_count(tensors, f"stages.{stage}.blocks.") for stage in range(4)),
         widths=widths,
-        heads=tuple(hints.get("num_attention_heads") or (width // widths[0] for width in widths)),
+        heads=stated.heads if isinstance(stated.heads, tuple) else tuple(width // widths[0] for width in widths),
         reductions=tuple(1 if kernel is None else kernel.shape[-1] for kernel in kernels),
         mlp_ratio=len(tensors["stages.0.blocks.0.fc1.weight"]) // widths[0],
     )
+    mean, std = stated.normalisation(IMAGENET_MEAN, IMAGENET_STD)
     if not is_daformer:
-        return ModelConfig(shape, (224, 224)), ()
+        return ModelConfig(shape, (224, 224), mean=mean, std=std), ()
     classes, channels = tensors["head.classifier.weight"].shape[:2]
-    names = CITYSCAPES_CLASSES if classes == len(CITYSCAPES_CLASSES) else _class_names(classes, {})
+    names = CITYSCAPES_CLASSES if classes == len(CITYSCAPES_CLASSES) else _class_names(classes, Stated())
     hrda = "scale_attention.classifier.weight" in tensors
     side = 1024 if hrda else 512
     head = SegmentHeadConfig(channels=channels, hrda=hrda, shorter_side=side, inference="sliding" if hrda else "whole")
-    return ModelConfig(shape, (side, side), head, names), ("head.", "scale_attention.")
+    return ModelConfig(shape, (side, side), head, names, mean, std), ("head.", "scale_attention.")
+
+
+def _say_guesses(config: ModelConfig, stated: Stated, file: Path) -> None:
+    shape, guesses = config.architecture, dict[str, object]()
+    if not isinstance(shape, ViTConfig):
+        return
+    if stated.mean is None and stated.do_normalize:
+        guesses |= {"mean": config.mean, "std": config.std}
+    if stated.heads is None and shape.relative_positions == "none":
+        guesses["num_heads"] = shape.heads
+    if stated.size is None:
+        guesses["img_size"] = config.image_size
+    if guesses:
+        say(f"{file.name} does not state these, so the usual ones are taken: {json.dumps(guesses)}.")
+        say(f"To correct them, write that into {file.name}.json beside it.")
 
 
 def import_weights(path: Path) -> Weights:
@@ -143,24 +150,26 @@ def import_weights(path: Path) -> Weights:
     file = path if path.is_file() else next((path / name for name in WEIGHT_FILES if (path / name).is_file()), None)
     if path.suffix == ".onnx" or (file is None and any(path.glob("*.onnx"))):
         raise UserError(f"{path} is an export for ONNX runtimes. Give the model that it was made from.")
+    if file is None and any(path.glob("*.index.json")):
+        raise UserError(f"{path} holds its weights in several files. Save it again with a larger max_shard_size.")
     if file is None:
         raise UserError(f"{path} is not a run or a model folder: it holds neither {' nor '.join(WEIGHT_FILES)}.")
-    hints = _hints(file)
-    if (activation := hints.get("hidden_act", "gelu")) != "gelu":
-        raise UserError(f"{path} uses the activation {activation}; only GELU is supported.")
-    tensors = unwrap(read_tensors(file))
+    tensors, inside = read_checkpoint(file)
+    tensors, stated = unwrap(tensors), read_stated(file, inside)
     try:
         if any(name.endswith("cls_token") for name in tensors):
             tensors = vit_names(tensors)
-            config, head_prefixes = _import_vit(tensors, hints)
+            config, head_prefixes = _import_vit(tensors, stated)
         else:
             is_daformer = any(name.endswith("head.fuse_layer.bottleneck.conv.weight") for name in tensors)
             tensors = mit_names(daformer_names(tensors) if is_daformer else tensors)
-            config, head_prefixes = _import_mit(tensors, hints, is_daformer)
+            config, head_prefixes = _import_mit(tensors, stated, is_daformer)
     except (KeyError, ValueError):
         raise UserError(
-            f"{file} is not a whole BEiT, ViT, DINOv2 or MiT. Its tensors are {some(tensors, 4)}."
+            f"{file} is not a whole BEiT, ViT, DINOv2 or MiT, or is a variant that is not supported, such as one with "
+            f"SwiGLU or without a class token or positions. Its tensors are {some(tensors, 4)}."
         ) from None
+    _say_guesses(config, stated, file)
 
     ours, dropped = {}, []
     for name, tensor in tensors.items():

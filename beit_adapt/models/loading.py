@@ -9,8 +9,9 @@ from beit_adapt.checks import is_hub_name
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, ViTConfig
 from beit_adapt.models.folder import Weights, find_folder, load_strictly, read_folder
-from beit_adapt.models.importing import CONFIG_FILES, WEIGHT_FILES, import_weights
+from beit_adapt.models.importing import import_weights
 from beit_adapt.models.networks import Network, build_network
+from beit_adapt.models.stated import CONFIG_FILES, WEIGHT_FILES
 
 Kind = TypeVar("Kind", bound=Network)
 

@@ -14,7 +14,7 @@ from torch.export import Dim
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import published
+from beit_adapt.files import filled
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.networks import HRDASegmenter, Network
 
@@ -64,8 +64,7 @@ def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
     program.model.metadata_props.update({name: json.dumps(value) for name, value in asdict(model.config).items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
-    with published(folder) as draft:
-        draft.mkdir()
+    with filled(folder) as draft:
         program.save(draft / MODEL_FILE)
         unseen = (3, 3, height, width) if fixed else (2, 3, *reversed(traced))
         _check(draft / MODEL_FILE, model, [(1, 3, height, width), unseen])

@@ -91,9 +91,9 @@ def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
     return at_autocast(bias).unflatten(1, index.shape)[None]
 
 
-def resize_embedding(embedding: Tensor, old: Size, new: Size) -> Tensor:
-    """Resize (1, 1 + patches, width) absolute positions bicubically, as DINOv2 does."""
+def resize_embedding(embedding: Tensor, old: Size, new: Size, registers: int) -> Tensor:
+    """Resize (1, 1 + patches, width) absolute positions as DINOv2 does: only with registers does it antialias."""
     if known_equal(old, new):
         return embedding
-    patches = F.interpolate(as_map(embedding[:, 1:], old), size=new, mode="bicubic")
+    patches = F.interpolate(as_map(embedding[:, 1:], old), size=new, mode="bicubic", antialias=registers > 0)
     return torch.cat([embedding[:, :1], as_tokens(patches)[0]], dim=1)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from beit_adapt.errors import UserError
+
 Tensors = dict[str, Tensor]
 Rules = Sequence[tuple[str, str]]
 
@@ -69,6 +71,8 @@ def rename(tensors: Tensors, rules: Rules) -> Tensors:
     for name, tensor in tensors.items():
         for pattern, replacement in rules:
             name = re.sub(pattern, replacement, name)
+        if name in renamed:
+            raise UserError(f"The checkpoint has two tensors for {name}, and only one can be used.")
         renamed[name] = tensor
     return renamed
 

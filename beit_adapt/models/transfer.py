@@ -57,7 +57,7 @@ def _move_positions(tensors: dict[str, Tensor], old: ViTConfig, new: ViTConfig) 
             if name.endswith(TABLE):
                 tensors[name] = resize_table(tensor.float(), old.grid, new.grid)
             elif name.endswith("pos_embed"):
-                tensors[name] = resize_embedding(tensor.float(), old.grid, new.grid)
+                tensors[name] = resize_embedding(tensor.float(), old.grid, new.grid, old.registers)
         say(f"  resized positions from a grid of {old.grid} to {new.grid}")
 
 

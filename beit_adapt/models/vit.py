@@ -122,7 +122,7 @@ class ViT(Backbone):
             patches = torch.where(masked[..., None], self.mask_token, patches)
         tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches], dim=1)
         if self.pos_embed is not None:
-            tokens = tokens + resize_embedding(self.pos_embed, self.config.grid, grid)
+            tokens = tokens + resize_embedding(self.pos_embed, self.config.grid, grid, self.config.registers)
         if self.reg_token is not None:
             tokens = torch.cat([tokens[:, :1], self.reg_token.expand(images.shape[0], -1, -1), tokens[:, 1:]], dim=1)
         return tokens, grid

@@ -1,6 +1,7 @@
 """Other libraries are the oracles: they write random weights, and we must compute what they do."""
 
 import argparse
+import os
 
 import pytest
 import timm
@@ -14,7 +15,7 @@ from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig
 from beit_adapt.models.networks import Network
 from beit_adapt.models.transfer import open_backbone
-from tests.support import ROOT, Payload, cli, noise, randomized
+from tests.support import ROOT, Payload, cli, noise, randomized, refusal
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 96, "image_size": 48}
 TIMM_SMALL = {"img_size": 48, "embed_dim": 128, "depth": 2, "num_heads": 2, "num_classes": 7}
@@ -85,6 +86,35 @@ def test_classifiers_match_transformers_in_and_out(build, tmp_path):
     assert processed.pixel_values.shape == (1, 3, 48, 48)
 
 
+def test_two_tensors_never_share_a_place(tmp_path):
+    with pytest.raises(UserError, match="two tensors for layernorm"):
+        through_folder(masked_beit(use_shared_relative_position_bias=True, use_mean_pooling=False), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "refusing", "cause"),
+    [
+        ({"image_size": [32, 48], "hidden_size": 88, "intermediate_size": 240}, "transformers", "grid of (2, 3)"),
+        ({"layer_norm_eps": 0.1}, "timm", "norm eps"),
+    ],
+)
+def test_an_export_that_would_differ_is_refused(options, refusing, cause, tmp_path):
+    ours = through_folder(randomized(hf.ViTForImageClassification(hf.ViTConfig(**SMALL | options))), tmp_path / "in")
+    command = "export", tmp_path / "in", "--out", tmp_path / "out", "--format"
+    assert cause in refusal(*command, refusing)
+    if refusing != "timm":
+        cli(*command, "timm")
+        theirs, images = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True), torch.rand(1, 3, 32, 48)
+        close(theirs.eval()(ours.normalize(images)), ours(images))
+
+
+def test_an_export_fills_the_working_directory_in_place(classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".partial-.contents").mkdir()  # as a killed export leaves it
+    cli("export", classifier, "--format timm --out .")
+    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
+
+
 @pytest.mark.parametrize("library", ["transformers", "timm"])
 def test_the_unknown_class_is_no_class_after_export(library, classifier, tmp_path):
     cli("export", classifier, "--format", library, "--out", tmp_path)
@@ -128,9 +158,10 @@ def test_microsofts_pretrained_layout(container, prefix, tmp_path):
     close(ours(images), head(theirs.forward_features(ours.normalize(images))[:, 1:]))
 
 
-@pytest.mark.parametrize("size", [(42, 42), (56, 98)])
-def test_dinov2_matches_transformers_at_any_size(size, tmp_path):
-    theirs = randomized(hf.Dinov2Model(hf.Dinov2Config(**SMALL | {"image_size": 42}, patch_size=14)))
+@pytest.mark.parametrize("size", [(42, 42), (56, 98), (28, 28)])
+@pytest.mark.parametrize("kind", [hf.Dinov2Model, hf.Dinov2WithRegistersModel])
+def test_dinov2_matches_transformers_at_any_size(kind, size, tmp_path):
+    theirs = randomized(kind(kind.config_class(**SMALL | {"image_size": 42}, patch_size=14)))
     inputs = torch.randn(2, 3, *size)
     close(through_folder(theirs, tmp_path).backbone(inputs).tokens, theirs(inputs).last_hidden_state)
 
