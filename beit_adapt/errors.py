@@ -23,3 +23,9 @@ def some(items: Collection[object], limit: int = 8) -> str:
     """List the first few items for a message."""
     shown = ", ".join(str(item) for item in islice(items, limit))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def require_finite(finite: object) -> None:
+    """NaN has an argmax too, so a broken model would still give classes and scores."""
+    if not finite:
+        raise UserError("The model's outputs are not finite. Check its weights, or try fp32 as the precision.")

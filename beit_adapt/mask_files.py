@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from beit_adapt.console import say
 from beit_adapt.data.images import opened, read_image
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.files import published
@@ -35,8 +36,16 @@ def _is_ours(path: Path) -> bool:
 class MaskFiles(NamedTuple):
     mask: Path
     overlay: Path | None
+    earlier: list[Path]
+    """What an earlier `predict` wrote for this image, under any name."""
+
+    def clear(self) -> None:
+        """Another model's files would pass as this one's."""
+        for path in self.earlier:
+            path.unlink(missing_ok=True)
 
     def write(self, image: Path, classes: np.ndarray) -> None:
+        self.clear()
         mask, text = Image.fromarray(classes), PngInfo()
         text.add_text("Software", _signature(mask))
         with published(self.mask) as draft:
@@ -47,13 +56,20 @@ class MaskFiles(NamedTuple):
 
 
 def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
-    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
-    shared = Counter(stems)  # a.jpg and a.png must not share a mask
-    stems = [stem if shared[stem] == 1 else name for name, stem in zip(names, stems, strict=True)]
-    planned = [MaskFiles(out / f"{stem}.png", out / f"overlays/{stem}.jpg" if overlays else None) for stem in stems]
-    if theirs := [path for files in planned for path in files if path and path.exists() and not _is_ours(path)]:
+    plain = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    shared = Counter(plain)  # a.jpg and a.png must not share a mask
+    planned, theirs = [], []
+    for name, short in zip(names, plain, strict=True):
+        stems = [short if shared[short] == 1 else name, *([short] if shared[short] > 1 else [])]
+        paths = [path for stem in stems for path in (out / f"{stem}.png", out / f"overlays/{stem}.jpg")]
+        earlier = [path for path in paths if path.exists() and _is_ours(path)]
+        theirs += [path for path in paths[: 1 + overlays] if path.exists() and path not in earlier]
+        planned.append(MaskFiles(paths[0], paths[1] if overlays else None, earlier))
+    if theirs:
         raise UserError(
             f"--out: this would replace files that `predict` did not write, or that were edited since: "
             f"{some(theirs, 3)}. Choose another folder."
         )
+    if replaced := sum(bool(files.earlier) for files in planned):
+        say(f"Replacing the earlier predictions for {replaced:,} images in {out}.")
     return planned

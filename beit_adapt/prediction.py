@@ -13,14 +13,14 @@ from beit_adapt.console import say, track
 from beit_adapt.data.images import find_images, without_masks
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.pixels import centre_crop, read_pixels
-from beit_adapt.errors import DamagedImage, UserError, some
-from beit_adapt.files import published, spreadsheet_text
+from beit_adapt.errors import DamagedImage, UserError, require_finite, some
+from beit_adapt.files import checksum, published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
 from beit_adapt.models.loading import load_model
 from beit_adapt.models.networks import Classifier, Segmenter
 from beit_adapt.models.windows import size_of
-from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
+from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
 
 BATCH_SIZE = 32
@@ -38,7 +38,12 @@ def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> I
         return at_model_scale(image, model), size_of(image)
 
     for loaded in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
-        yield loaded if isinstance(loaded, str) else segment(model, loaded[0].to(model.device), loaded[1]).cpu().numpy()
+        if isinstance(loaded, str):
+            yield loaded
+        else:
+            mask = segment(model, loaded[0].to(model.device), loaded[1]).cpu().numpy()
+            require_finite(mask.max() != NO_CLASS)
+            yield mask
 
 
 def _write_masks(model: Segmenter, root: Path, names: list[str], settings: PredictSettings) -> list[str]:
@@ -51,6 +56,7 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
     for path, files, mask in zip(paths, planned, masks_for(model, paths, settings.workers), strict=True):
         if isinstance(mask, str):
             faults.append(mask)
+            files.clear()
         else:
             files.write(path, mask)
     legend = ", ".join(f"{index} {name}" for index, name in enumerate(model.class_names))
@@ -72,8 +78,9 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
         return list(samples), collate(list(samples.values())) if samples else {}, faults
 
     groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
-    if table.exists() and table.read_bytes().splitlines()[:1] != [",".join(COLUMNS).encode()]:
-        raise UserError(f"--out: {table} has columns that `predict` did not write. Choose another folder.")
+    signature = table.with_name(".predictions.sha256")
+    if table.exists() and not (signature.exists() and signature.read_text() == checksum(table)):
+        raise UserError(f"--out: `predict` did not write {table}, or it was edited since. Choose another folder.")
     loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
     with published(table) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         rows = csv.writer(file)
@@ -82,12 +89,14 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
             faults += new_faults
             if paths:
                 rows.writerows(_rows(model, paths, to_device(batch, model.device)["image"]))
+    signature.write_text(checksum(table))
     say(f"Wrote {len(names) - len(faults)} predictions to {table}.")
     return faults
 
 
 def _rows(model: Classifier, paths: list[str], images: Tensor) -> Iterator[list[object]]:
     confidences, classes = torch.softmax(model(images)[:, : len(model.class_names)].float(), dim=1).max(1)
+    require_finite(confidences.isfinite().all())
     for path, index, confidence in zip(paths, classes.tolist(), confidences.tolist(), strict=True):
         yield [spreadsheet_text(path), index, spreadsheet_text(model.class_names[index]), f"{confidence:.4f}"]
 

@@ -20,6 +20,7 @@ from beit_adapt.settings import InferenceSettings
 MAX_WHOLE_PIXELS = 2048 * 1024
 PIXELS_PER_PASS = 1024 * 1024
 LOGITS_AT_ONCE = 1 << 26
+NO_CLASS = 255  # where the logits are not finite; callers look for it when they next wait for the device
 
 
 def scaled_size(image: Tensor, size: int | Size | None) -> Size:
@@ -63,7 +64,7 @@ def _best_class(logits: Tensor, size: Size) -> Tensor:
         values, indices = best_from(first)
         classes = torch.where(values > best, indices + first, classes)
         best = torch.maximum(values, best)
-    return classes.to(torch.uint8)
+    return classes.to(torch.uint8).masked_fill_(~best.isfinite(), NO_CLASS)
 
 
 def segment(model: Segmenter, image: Tensor, size: Size) -> Tensor:

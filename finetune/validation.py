@@ -9,6 +9,7 @@ from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.data.pixels import centre_crop
+from beit_adapt.errors import require_finite
 from beit_adapt.hardware import pick_workers
 from beit_adapt.models.networks import Classifier, as_float
 from beit_adapt.training.task import Results
@@ -26,21 +27,22 @@ def validate(model: Classifier, images: ImageSet, settings: FinetuneSettings) ->
         image = centre_crop(images.pixels(index), model.config.image_size, model.head_config.crop_ratio)
         return {"image": image, "label": labels[images.label(index)], "index": index}
 
-    hits = torch.zeros(2, dtype=torch.int64, device=device)
+    hits = torch.zeros(3, dtype=torch.int64, device=device)
     real_scores: list[float] = []
     mesh_scores: list[float] = []
     size, workers = settings.train.micro_batch_size, pick_workers(settings.train.workers, device)
     for batch in evaluation_batches(sample, len(images), size, workers, device, "Evaluating"):
         logits = model(batch["image"]).float()
         ranked = logits[:, :known].topk(min(5, known)).indices == batch["label"][:, None]
-        hits += torch.stack([ranked[:, 0].sum(), ranked.sum()])
+        hits += torch.stack([ranked[:, 0].sum(), ranked.sum(), logits.isfinite().all(1).sum()])
         if model.head_config.unknown_class and (first := int(batch["index"][0])) < MAX_MESHES:
             seed_all(0, Stream.EVALUATION, first, device=device)
             meshes = make_meshes(as_float(batch["image"]), len(logits), settings.unknown)
             real_scores += logits.log_softmax(1)[:, known].tolist()
             mesh_scores += model(meshes).float().log_softmax(1)[:, known].tolist()
 
-    top1, top5 = (100 * count / len(images) for count in ranks.total(hits).tolist())
+    top1, top5, finite = (100 * count / len(images) for count in ranks.total(hits).tolist())
+    require_finite(finite == 100)
     results: Results = {"split": images.address, "images": len(images), "acc": top1, "top5": top5}
     if model.head_config.unknown_class:
         real, mesh = (np.concatenate(ranks.gathered(scores)) for scores in (real_scores, mesh_scores))

@@ -10,12 +10,11 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import read_json
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
-from beit_adapt.reports.writing import write_results
-from beit_adapt.training.run_folder import RESULTS_FILE
+from beit_adapt.reports.writing import keep_other_results, write_results
+from beit_adapt.training.run_folder import stored_results
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
 from openset_eval.folders import read_folder
@@ -54,12 +53,6 @@ def _report(
     write_results(out, headline | results)
 
 
-def _recorded(folder: Path) -> dict[str, Any]:
-    """A model's results, where it wrote the submission in `folder`."""
-    results = read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).is_file() else None
-    return results if isinstance(results, dict) else {}
-
-
 def _score_files(path: Path, settings: VisdaSettings) -> None:
     if path.is_dir():
         files = {name: path / file for name, file in FILE_NAMES.items() if (path / file).exists()}
@@ -67,9 +60,7 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         files = {"adapted" if path.name == FILE_NAMES["adapted"] else "source_only": path}
     if not files:
         raise UserError(f"--submission: {path} holds neither {' nor '.join(FILE_NAMES.values())}.")
-    if "score" in _recorded(settings.out):
-        raise UserError(f"--out: {settings.out} holds a model's results, which would be lost. Choose another folder.")
-    names = _recorded(path if path.is_dir() else path.parent).get("class_names", [])
+    names = stored_results(path if path.is_dir() else path.parent).get("class_names", [])
     known = settings.known_classes or len(names) or IMAGENET_CLASSES
     if not (settings.known_classes or names):
         say(f"Labels from {known:,} on count as unknown, as in VisDA. --known_classes changes that.")
@@ -85,7 +76,8 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         raise UserError(f"--list: {settings.list} has no labels to score the submission against.")
     submissions = {name: read_submission(file, targets, known) for name, file in files.items()}
     scores = {name: submission.scores for name, submission in submissions.items()}
-    _report(targets, submissions, scores, {"known_classes": known, "class_names": names}, settings.out)
+    results = {"submission": str(path), "known_classes": known, "class_names": names}
+    _report(targets, submissions, scores, results, settings.out)
 
 
 def _require_files(targets: Targets) -> None:
@@ -133,6 +125,7 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 
 
 def run(settings: VisdaSettings) -> None:
+    keep_other_results(settings.out, "score" if settings.model else "submission")
     if settings.model is not None:
         _score_model(settings.model, settings)
     elif settings.submission is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import centre_crop, read_pixels
-from beit_adapt.errors import UserError
+from beit_adapt.errors import require_finite
 from beit_adapt.hardware import pick_workers
 from beit_adapt.models.architectures import ViTConfig
 from beit_adapt.models.networks import Classifier
@@ -87,5 +87,4 @@ def feature_batches(
         if number % BATCHES_PER_CHECK == 0 and not finite:
             break
         yield batch["index"], features
-    if not finite:
-        raise UserError("The model's features are not finite. Check its weights, or try --precision fp32.")
+    require_finite(finite)

@@ -1,5 +1,6 @@
 """`beit-adapt pretrain`: the second term of the paper's Eq. 1, masked-image modelling."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.masking import BlockMasker
+from beit_adapt.errors import require_finite
 from beit_adapt.files import digest
 from beit_adapt.models.architectures import TokenHeadConfig
 from beit_adapt.models.networks import as_float
@@ -80,6 +82,7 @@ class PretrainTask(UnlabelledTask):
             uses += tokens.bincount(minlength=len(uses))
         count = int(ranks.total(uses).sum())
         accuracy, loss = (ranks.total(sums) / count).tolist()
+        require_finite(math.isfinite(loss))
         return {
             "split": self.split,
             "acc": 100 * accuracy,

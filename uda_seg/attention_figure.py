@@ -10,15 +10,35 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.data.images import read_image, to_tensor
-from beit_adapt.errors import UserError
+from beit_adapt.errors import UserError, require_finite
 from beit_adapt.hardware import inferring
+from beit_adapt.models.backbone import Projection, SelfAttention
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.pictures import save_sheet
+from beit_adapt.reports.record import short_names
 from beit_adapt.segmenting import MAX_WHOLE_PIXELS, at_model_scale
+from beit_adapt.training.run_folder import run_of
 from uda_seg.settings import AttentionFigureSettings
 
 Pixel = tuple[int, int]
+
+
+class _Watching(SelfAttention):
+    """Keeps one query's row from each block. Whole projections would hold a BEiT's position bias for every block."""
+
+    def __init__(self, pixel: Pixel, extent: tuple[int, int]) -> None:
+        self.pixel, self.extent = pixel, extent
+        self.maps: list[Tensor] = []
+
+    def attend(self, projection: Projection) -> Tensor:
+        patches, (x, y), (width, height) = projection.patches_only(), self.pixel, self.extent
+        rows, columns = patches.query_grid
+        token = [y * rows // height * columns + x * columns // width]
+        bias = None if patches.bias is None else patches.bias[:, :, token]
+        logits = patches._replace(q=patches.q[:, :, token], bias=bias).logits()
+        self.maps.append(logits.softmax(-1, dtype=torch.float32).mean(1).view(patches.key_grid).cpu())
+        return super().attend(projection)
 
 
 def query_attention(model: Segmenter, image: Image.Image, pixel: Pixel, block: int) -> Tensor:
@@ -28,15 +48,12 @@ def query_attention(model: Segmenter, image: Image.Image, pixel: Pixel, block: i
         raise UserError(
             f"The figure takes images of up to {MAX_WHOLE_PIXELS:,} pixels at the model's scale. Crop them."
         )
-    projections = model.encode(model.context(scaled[None]), keep_projections=True).projections
-    if not -len(projections) <= block < len(projections):
-        raise UserError(f"--block: {block} is outside this model's {len(projections)} blocks.")
-    projection = projections[block].patches_only()
-    rows, columns = projection.query_grid
-    token = [pixel[1] * rows // image.height * columns + pixel[0] * columns // image.width]
-    bias = None if projection.bias is None else projection.bias[:, :, token]
-    logits = projection._replace(q=projection.q[:, :, token], bias=bias).logits()
-    return logits.softmax(-1, dtype=torch.float32).mean(1).view(projection.key_grid).cpu()
+    rule = _Watching(pixel, image.size)
+    model.encode(model.context(scaled[None]), rule)
+    if not -len(rule.maps) <= block < len(rule.maps):
+        raise UserError(f"--block: {block} is outside this model's {len(rule.maps)} blocks.")
+    require_finite(rule.maps[block].isfinite().all())
+    return rule.maps[block]
 
 
 def _marked(image: Image.Image, pixel: Pixel, attention: Tensor | None = None) -> Image.Image:
@@ -58,6 +75,8 @@ def _open(path: Path, pixel: Pixel | None, flag: str) -> tuple[Image.Image, Pixe
 
 
 def run(settings: AttentionFigureSettings) -> None:
+    if (figure := settings.out / "attention.png") in (settings.source, settings.target):
+        raise UserError(f"--out: the figure would replace {figure}. Choose another folder.")
     queries = [
         _open(settings.source, settings.source_pixel, "--source_pixel"),
         _open(settings.target, settings.target_pixel, "--target_pixel"),
@@ -68,6 +87,6 @@ def run(settings: AttentionFigureSettings) -> None:
         with inferring(model, "fp32"):
             for row, query in zip(rows, queries, strict=True):
                 row.append(_marked(*query, query_attention(model, *query, settings.block)))
-    captions = [path.parent.name if path.name == "model" else path.name for path in map(Path, settings.models)]
-    save_sheet(settings.out / "attention.png", ["source above, target below", *captions], rows)
-    say(f"Wrote {settings.out / 'attention.png'}.")
+    captions = short_names([run_of(Path(name)) for name in settings.models])
+    save_sheet(figure, ["source above, target below", *captions], rows)
+    say(f"Wrote {figure}.")

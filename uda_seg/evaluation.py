@@ -12,12 +12,14 @@ from beit_adapt.console import percent, say, show_table
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import read_pixels
+from beit_adapt.errors import require_finite
 from beit_adapt.hardware import inferring, pick_device, pick_workers
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
-from beit_adapt.reports.writing import write_results
-from beit_adapt.segmenting import apply_overrides, at_model_scale, segment
+from beit_adapt.reports.writing import keep_other_results, write_results
+from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, segment
+from beit_adapt.training.run_folder import run_of, stored_settings
 from beit_adapt.training.task import Results
 from uda_seg.class_file import matched_coding, scored_coding
 from uda_seg.label_statistics import require_scorable
@@ -70,9 +72,13 @@ def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers:
         return {"image": at_model_scale(read_pixels(data.images[index]), model), "truth": truth}
 
     confusion = torch.zeros(classes, classes, dtype=torch.int64, device=device)
+    broken = torch.zeros((), dtype=torch.int64, device=device)
     for batch in evaluation_batches(sample, len(data), 1, pick_workers(workers, device), device, "Evaluating"):
         truth = batch["truth"][0]
-        confusion += confusion_matrix(truth, segment(model, batch["image"][0], (len(truth), truth.shape[1])), classes)
+        predicted = segment(model, batch["image"][0], (len(truth), truth.shape[1]))
+        broken += predicted.max() == NO_CLASS
+        confusion += confusion_matrix(truth, predicted.clamp(max=classes - 1), classes)
+    require_finite(not ranks.total(broken))
     scores = score(ranks.total(confusion).cpu(), model.class_names, model.head_config.unseen_classes)
     protocol = {"size": model.head_config.shorter_side, "inference": model.head_config.inference}
     return {"split": data.title, "images": len(data), **protocol} | scores
@@ -97,14 +103,16 @@ def _own_coding(model: Segmenter, data: LabelledSplit, class_file: Path | None) 
 
 
 def run(settings: EvaluateSettings) -> None:
+    keep_other_results(settings.out, "iou")
     ranks.join(pick_device())
     data = LabelledSplit(settings.data, settings.split)
     model = load_kind(settings.model, Segmenter)
+    recipe = stored_settings(run_of(Path(settings.model)))  # for `summarize`: the run may be moved or made anew
     apply_overrides(model, settings)
     coding = _own_coding(model, data, settings.classes).ignoring(settings.ignore_label)
     require_scorable(data, data.coding(coding))
     with inferring(model, settings.precision):
         results = evaluate(model, data, coding, settings.workers)
     show_results(results)
-    results |= {"model": settings.model, "weights": weights_digest(model)}
+    results |= {"model": settings.model, "weights": weights_digest(model), "recipe": recipe}
     ranks.from_first(lambda: write_results(settings.out, results))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from beit_adapt.console import say, show_table
 from beit_adapt.data.addresses import open_images
-from beit_adapt.data.images import read_image
+from beit_adapt.data.images import MASK_FOLDER, read_image
 from beit_adapt.data.survey import Survey, survey_images, survey_pictures
 from beit_adapt.errors import UserError
 from beit_adapt.pictures import save_sheet
@@ -35,10 +35,19 @@ def survey_of(settings: InspectSettings) -> Survey:
     root = settings.data
     if root.is_file() or (layout := detect_layout(root)) is IMAGES_ONLY:
         return survey_images(open_images(str(root), settings.split))
-    labelled = (root / layout.labels).is_dir()
-    data = LabelledSplit(root, settings.split, complete=False) if labelled else ImageSplit(root, settings.split)
+    labelled, problems = (root / layout.labels).is_dir(), []
+    data = ImageSplit(root, settings.split)
+    if labelled:
+        try:
+            data = LabelledSplit(root, settings.split, complete=False)
+        except UserError as problem:
+            problems.append(f"{problem} The masks were not checked.")
+    elif others := [path for path in sorted(root.iterdir()) if path.is_dir() and MASK_FOLDER.match(f"{path.name}/")]:
+        problems.append(f"{others[0]} is not read. Masks belong in {root / layout.labels}.")
     split = f", {settings.split} split" if layout.split_pattern else ""
-    survey = Survey(f"{data.layout.name}{split}, {'with' if labelled else 'without'} masks", len(data))
+    survey = Survey(
+        f"{data.layout.name}{split}, {'with' if labelled else 'without'} masks", len(data), problems=problems
+    )
     readable = survey.read_images(lambda index: read_image(data.images[index]), data.images.__getitem__)
     if isinstance(data, LabelledSplit):
         _survey_masks(survey, data, readable, settings)

@@ -8,7 +8,7 @@ from typing import Any
 from beit_adapt.console import percent, say, show_table
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import read_json, write_json
-from beit_adapt.training.run_folder import CONFIG_FILE, stored_settings
+from beit_adapt.training.run_folder import stored_settings
 from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
 
@@ -18,16 +18,15 @@ PATH_SETTINGS = ("source", "target", "classes")
 
 
 def _read_results(run: Path) -> dict[str, Any]:
-    """With `made_in`, the run that made the model."""
+    """With `recipe`, the settings that the model was trained with, and `path`."""
     path = run if run.is_file() else run / "results.json"
     if not path.exists() or "iou" not in (results := read_json(path)):
         raise UserError(f"{run} has no segmentation results. Finish it with --val, or give the --out of `evaluate`.")
-    model = Path(results.get("model", path.parent))
-    return results | {"made_in": model.parent if model.name == "model" else model}
+    return {"recipe": stored_settings(path.parent), "path": run} | results
 
 
-def _scored_on(results: dict[str, Any]) -> tuple[str, str, list[str]]:
-    return results["split"], results["class_set"], list(results["iou"])
+def _scored_on(results: dict[str, Any]) -> tuple[str, int, str, list[str]]:
+    return results["split"], results["images"], results["class_set"], list(results["iou"])
 
 
 def _require_one_protocol(runs: list[Path], results: list[dict[str, Any]]) -> None:
@@ -48,8 +47,10 @@ def _each_model_once(runs: list[Path], results: list[dict[str, Any]]) -> list[di
     return [result for _, result in firsts.values()]
 
 
-def _require_one_recipe(runs: list[Path]) -> None:
-    recipes = {run: stored_settings(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).is_file()}
+def _require_one_recipe(results: list[dict[str, Any]]) -> None:
+    recipes = {result["path"]: result["recipe"] for result in results if result["recipe"]}
+    if results[1:] and (unknown := [result["path"] for result in results if not result["recipe"]]):
+        say(f"The recipes behind {some(unknown)} are not known, so check that they are the same.")
     for recipe in recipes.values():
         recipe |= {key: Path(recipe[key]).name for key in PATH_SETTINGS if recipe.get(key)}
     for (first, ours), (second, theirs) in pairwise(recipes.items()):
@@ -76,8 +77,8 @@ def run(settings: SummarySettings) -> None:
     runs, results = settings.runs, [_read_results(run) for run in settings.runs]
     _require_one_protocol(runs, results)
     results = _each_model_once(runs, results)
-    _require_one_recipe([result["made_in"] for result in results])
-    split, class_set, names = _scored_on(results[0])
+    _require_one_recipe(results)
+    split, _, class_set, names = _scored_on(results[0])
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
     means = {key: _spread([result[key] for result in results]) for key in MEANS if key in results[0]}
     rows = [

@@ -54,11 +54,11 @@ class Survey:
             return f"{pixels.width}x{pixels.height}", hashlib.sha1(pixels.tobytes(), usedforsecurity=False).digest()
 
         readable: list[int] = []
-        firsts: dict[bytes, int] = {}
+        firsts: dict[tuple[str, bytes], int] = {}
         for index, (size, content) in self.each(read, "Reading images"):
             readable.append(index)
             self.sizes[size] += 1
-            if (first := firsts.setdefault(content, index)) != index:
+            if (first := firsts.setdefault((size, content), index)) != index:
                 self.problems.append(f"{name(index)} is the same picture as {name(first)}.")
         self.tables.append(self._size_table())
         return readable

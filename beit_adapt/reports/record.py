@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from beit_adapt.errors import UserError
-from beit_adapt.files import read_json
 from beit_adapt.training.metrics_log import METRICS_FILE, read_log
-from beit_adapt.training.run_folder import CONFIG_FILE, RESULTS_FILE, stored_settings
+from beit_adapt.training.run_folder import CONFIG_FILE, RESULTS_FILE, stored_results, stored_settings
 
 
 class Record(NamedTuple):
@@ -25,17 +24,21 @@ class Record(NamedTuple):
 
 
 def _read(name: str, folder: Path) -> Record:
-    config, results = folder / CONFIG_FILE, folder / RESULTS_FILE
-    if not (config.is_file() or results.is_file()):
+    if not ((folder / CONFIG_FILE).is_file() or (folder / RESULTS_FILE).is_file()):
         raise UserError(f"{folder} is not a run, nor the --out of `evaluate` or `visda`.")
     log = read_log(folder / METRICS_FILE)
     latest: dict[str, Any] = next((line for line in reversed(log) if "loss" not in line), {})
-    settings = stored_settings(config) if config.exists() else {}
-    return Record(name, folder, settings, log, read_json(results) if results.exists() else latest)
+    final = stored_results(folder) or latest
+    same_split = [line for line in log if line.get("split") in (None, final.get("split"))]  # --val may have changed
+    return Record(name, folder, stored_settings(folder), same_split, final)
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """The part of each path that tells it from the others."""
+    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    return [str(path.absolute().relative_to(shared)) for path in paths]
 
 
 def read_records(folders: Sequence[Path]) -> list[Record]:
-    """Each is named by the part of its path that tells it from the others."""
     folders = list(dict.fromkeys(folders))
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    return [_read(str(folder.relative_to(shared)) if folders[1:] else "", folder) for folder in folders]
+    return list(map(_read, short_names(folders) if folders[1:] else [""], folders))

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from beit_adapt.console import say
+from beit_adapt.errors import UserError
 from beit_adapt.files import write_json
 from beit_adapt.reports.page import REPORT_FILE, write_page
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.sections import SECTIONS
 from beit_adapt.settings import CompareSettings
-from beit_adapt.training.run_folder import RESULTS_FILE
+from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
 
 
 def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", live: bool = False) -> None:
@@ -22,6 +23,12 @@ def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", li
 
 def write_report(folder: Path, status: str = "", live: bool = False) -> None:
     _write(folder / REPORT_FILE, folder.name, [folder], status, live)
+
+
+def keep_other_results(folder: Path, own_key: str) -> None:
+    """A command replaces its own earlier results, which it knows by this key, and no other's."""
+    if (results := stored_results(folder)) and own_key not in results:
+        raise UserError(f"--out: {folder} holds results of another kind, which would be lost. Choose another folder.")
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:

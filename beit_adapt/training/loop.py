@@ -152,7 +152,11 @@ class Trainer:
             self.folder.log.add(
                 self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped}
             )
-        if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
+        streak, limit = int(self.tally.longest_streak), min(self.train.max_skipped_steps, self.task.steps)
+        # A model that diverges near the end must not pass as finished. In fp16, the loss scale explains a few steps.
+        if streak < limit and self.step == self.task.steps and self.dtype != torch.float16:
+            streak, limit = int(self.tally.streak), 2
+        if streak >= limit:
             self.report("Stopped by non-finite gradients", with_pictures=False)
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
@@ -230,7 +234,7 @@ class Trainer:
         if not ranks.from_first(folder.model.exists):
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
         weights = weights_digest(model)
-        scores = self.evaluate() or ranks.from_first(lambda: folder.results_of(weights))
+        scores = ranks.from_first(lambda: folder.results_of(weights)) or self.evaluate()
         results = scores | {"steps": self.step, "skipped_steps": int(self.tally.skipped), "weights": weights}
         self.task.show(results)
         ranks.from_first(lambda: write_json(folder.results, results))

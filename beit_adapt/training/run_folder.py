@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -20,9 +21,27 @@ RECORD_FILE = ".started-with.yaml"  # users edit config.yaml and pass it back, s
 RESULTS_FILE = "results.json"
 
 
-def stored_settings(config: Path) -> dict[str, Any]:
-    """By dotted name."""
-    return flatten(yaml.safe_load(config.read_bytes()))
+def _record_of(run: Path) -> Path:
+    return run / RECORD_FILE if (run / RECORD_FILE).exists() else run / CONFIG_FILE  # a copy may lack hidden files
+
+
+def stored_settings(run: Path) -> dict[str, Any]:
+    """Those that it ran with, by dotted name. Empty for a folder that is no run."""
+    if not (record := _record_of(run)).is_file():
+        return {}
+    with suppress(yaml.YAMLError):
+        if isinstance(settings := yaml.safe_load(record.read_bytes()), dict):
+            return flatten(settings)
+    raise UserError(f"{record} does not hold a run's settings as valid YAML.")
+
+
+def stored_results(folder: Path) -> dict[str, Any]:
+    results = read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).is_file() else None
+    return results if isinstance(results, dict) else {}
+
+
+def run_of(model: Path) -> Path:
+    return model.parent if model.name == "model" else model
 
 
 class RunFolder:
@@ -38,9 +57,9 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that holds something else, or progress made under other settings."""
-        record = self.record if self.record.exists() else self.config  # a copy may lack hidden files
+        record = _record_of(self.path)
         if record.exists() and (self.states.steps() or (self.model / WEIGHTS_FILE).exists()):
-            before, now = stored_settings(record), flatten(self.settings)
+            before, now = stored_settings(self.path), flatten(self.settings)
             # A setting that the earlier start did not know came with a later release.
             changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
             if changed:
@@ -71,9 +90,9 @@ class RunFolder:
             self.lock.close()
 
     def results_of(self, weights: str) -> dict[str, Any]:
-        """The stored ones, if they are these weights': running a finished run again without --val keeps its scores."""
-        stored = read_json(self.results) if self.results.exists() else {}
-        return stored if stored.get("weights") == weights else {}
+        """Scores that these weights earned earlier. A finished run keeps them when it is run again without --val."""
+        stored = stored_results(self.path)
+        return stored if stored.get("weights") == weights and "split" in stored and not self.settings["val"] else {}
 
     def rewind(self) -> int | None:
         """The step to resume from. A finished run whose states were deleted keeps its log."""

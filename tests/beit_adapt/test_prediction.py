@@ -1,4 +1,5 @@
 import csv
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from beit_adapt import load_model, prediction, segmenting
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
+from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import Segmenter, as_float
 from beit_adapt.models.windows import window_starts
 from beit_adapt.prediction import masks_for
@@ -135,3 +137,46 @@ def test_under_a_launcher_the_first_rank_alone_predicts(classifier, world, tmp_p
         monkeypatch.setenv("LOCAL_RANK", "0")
         cli("predict", classifier, world / "scenes/dusk_val", "--out", tmp_path)
         assert (tmp_path / "predictions.csv").exists() == (rank == "0")
+
+
+def test_a_corrected_table_is_kept(classifier, world, tmp_path):
+    command = "predict", classifier, world / "scenes/dusk_val", "--out", tmp_path
+    cli(*command)
+    cli(*command)
+    table = tmp_path / "predictions.csv"
+    table.write_text(table.read_text().replace("0000.png,", "0000.png,1"))
+    assert "edited since" in refusal(*command)
+
+
+def test_no_earlier_file_passes_as_the_new_prediction(segmenter, tmp_path):
+    for stem in "abc":
+        save(noise(8, 8), tmp_path / f"night/{stem}.jpg")
+    command = "predict", segmenter, tmp_path / "night", "--out", tmp_path / "out"
+    cli(*command)
+    save(noise(8, 8), tmp_path / "night/a.png")
+    (tmp_path / "night/b.jpg").write_bytes(b"")
+    assert "b.jpg cannot be read" in refusal(*command, "--overlays false")
+    assert sorted(path.name for path in (tmp_path / "out").rglob("*.*")) == ["a.jpg.png", "a.png.png", "c.png"]
+
+
+def test_a_broken_model_gives_no_answers(classifier, segmenter, world, tmp_path):
+    for run in (classifier, segmenter):
+        model = load_model(run)
+        model.backbone.cls_token.data.fill_(torch.nan)
+        write_folder(tmp_path / model.config.kind, model.config, model.state_dict())
+    data, image = world / "scenes/dusk_val", world / "scenes/dusk_val/images/0000.png"
+    for command in (
+        ["predict", tmp_path / "classifier", data],
+        ["predict", tmp_path / "segmenter", data],
+        ["evaluate", tmp_path / "segmenter", data],
+        ["attention", tmp_path / "segmenter", "--source", image, "--target", image],
+    ):
+        assert "not finite" in refusal(command, "--out", tmp_path / "out")
+        assert not list((tmp_path / "out").rglob("*.*"))
+
+
+def test_one_commands_results_are_not_anothers_to_replace(classifier, segmenter, world, tmp_path):
+    visda = ["visda", "--model", classifier, "--list", world / "objects/dusk.txt"]
+    for first, second in permutations([visda, ["evaluate", segmenter, world / "scenes/dusk_val"]]):
+        cli(first, "--out", tmp_path / first[0])
+        assert "results of another kind" in refusal(second, "--out", tmp_path / first[0])

@@ -47,7 +47,7 @@ def test_labels_change_no_prediction_and_the_files_score_the_same(visda, world, 
     assert all(results(tmp_path)[key] == from_model[key] for key in ("acc", "auroc", "source_only", "adapted"))
     assert from_model["score"] == "mahalanobis" and len(from_model["scores"]) == 9
     in_place = "visda --list", tmp_path / "labelled.txt", "--submission", tmp_path / "labelled", "--out"
-    assert "holds a model's results" in refusal(*in_place, tmp_path / "labelled")
+    assert "results of another kind" in refusal(*in_place, tmp_path / "labelled")
     cli(*in_place, tmp_path)  # its own earlier results may go
 
 

@@ -10,8 +10,12 @@ import torch
 from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as official
 from PIL import Image
 
+from beit_adapt import load_model
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from tests.support import cli, refusal, results, save, write_cityscapes
+from beit_adapt.data.images import to_tensor
+from beit_adapt.segmenting import at_model_scale
+from tests.support import cli, noise, refusal, results, save, write_cityscapes
+from uda_seg.attention_figure import query_attention
 from uda_seg.evaluation import NOT_IN_SYNTHIA, score
 from uda_seg.layouts import CITYSCAPES_IDS
 
@@ -91,18 +95,21 @@ def test_summary_takes_each_model_once_and_one_recipe_only(segmenter, world, tmp
     cli("evaluate", other / "model", world / "scenes/dusk_val", "--out", tmp_path / "scores")
     cli("summarize", segmenter, other, tmp_path / "scores", "--out", tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 1
-    scores, config = results(tmp_path / "scores"), (other / "config.yaml").read_text()
+    scores = results(tmp_path / "scores")
     (tmp_path / "scores/results.json").write_text(json.dumps(scores | {"miou": 50.0}))
     assert "scores of one model" in refusal("summarize", segmenter, tmp_path / "scores")
 
-    (tmp_path / "scores/results.json").write_text(json.dumps(scores | {"weights": "other"}))
-    (other / "config.yaml").write_text(config.replace("seed: 0", "seed: 1"))
-    cli("summarize", segmenter, tmp_path / "scores", "--out", tmp_path)
+    def summary_with(recipe, **changes):
+        stored = scores | {"weights": "other", "recipe": scores["recipe"] | recipe} | changes
+        (tmp_path / "scores/results.json").write_text(json.dumps(stored))
+        return "summarize", segmenter, tmp_path / "scores", "--out", tmp_path
+
+    other = other.rename(tmp_path / "moved")  # the scores know their recipe without the run
+    cli(*summary_with({"train.seed": 1}))
     assert json.loads((tmp_path / "summary.json").read_text())["miou"]["runs"] == 2
-    (other / "config.yaml").write_text(config.replace("method: cdac", "method: source_only"))
-    assert "differ in method" in refusal("summarize", segmenter, tmp_path / "scores")
-    (other / "config.yaml").write_text(config.replace("scenes/day", "scenes/dusk"))
-    assert "differ in source" in refusal("summarize", segmenter, tmp_path / "scores")
+    assert "differ in method" in refusal(*summary_with({"method": "source_only"}))
+    assert "differ in source" in refusal(*summary_with({"source": "scenes/dusk"}))
+    assert "different images" in refusal(*summary_with({}, images=2))
     cli("evaluate", other, world / "scenes/dusk_val", "--size 48 --out", tmp_path / "scores")
     assert "different --size" in refusal("summarize", segmenter, tmp_path / "scores")
 
@@ -117,4 +124,17 @@ def test_attention_figure(segmenter, street_run, world, tmp_path):
     cli("attention", segmenter, street_run, *images, "--target_pixel [63,5] --out", tmp_path)
     width, height = Image.open(tmp_path / "attention.png").size
     assert width > height  # three columns, two rows
+    assert "would replace" in refusal(
+        "attention", segmenter, *images, "--source", tmp_path / "attention.png", "--out", tmp_path
+    )
     assert "lies outside" in refusal("attention", segmenter, *images, "--source_pixel [64,5] --out", tmp_path)
+
+
+@pytest.mark.parametrize("block", [0, -1])
+def test_the_figure_shows_the_pixels_row_of_the_whole_map(block, segmenter):
+    model, image = load_model(segmenter), Image.fromarray(noise(32, 48))
+    with torch.no_grad():
+        scaled = at_model_scale(to_tensor(image), model)
+        projection = model.encode(scaled[None], keep_projections=True).projections[block].patches_only()
+        maps = projection.logits().softmax(-1).mean(1).view(*projection.query_grid, *projection.key_grid)
+        torch.testing.assert_close(query_attention(model, image, (47, 0), block), maps[0, -1])

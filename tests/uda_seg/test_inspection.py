@@ -72,3 +72,13 @@ def test_class_folders_and_their_shards_agree(world, tmp_path):
 def test_a_target_has_images_alone(world, tmp_path, capsys):
     cli("inspect", world / "scenes/dusk", "--out", tmp_path)
     assert "48 images; laid out as own data, without masks; 0 problem(s)" in capsys.readouterr().out
+
+
+def test_masks_that_cannot_be_paired_leave_the_images_surveyed(own):
+    save(noise(20, 10), own / "images/a.jpg")
+    survey, _ = surveyed(own)
+    assert survey.sizes.total() == 3 and "would share the mask" in survey.problems[0]
+    (own / "labels").rename(own / "masks")
+    for name, size in (("wide", (10, 20, 3)), ("tall", (20, 10, 3))):  # the same bytes, and not the same picture
+        save(np.zeros(size, np.uint8), own / f"images/{name}.png")
+    assert surveyed(own)[0].problems == [f"{own / 'masks'} is not read. Masks belong in {own / 'labels'}."]

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 from sklearn.metrics import auc
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from beit_adapt.reports.record import read_records
 from beit_adapt.reports.writing import write_report
 from beit_adapt.training import loop
 from beit_adapt.training.metrics_log import MetricsLog, read_log
@@ -122,3 +123,17 @@ def test_rewinding_keeps_whole_lines_whatever_the_classes_are_called(tmp_path):
     )
     MetricsLog(tmp_path).rewind(5)
     assert read_log(tmp_path / "metrics.jsonl") == [{"step": 1, "iou": {"step": 2.0}}]
+
+
+def test_a_curve_keeps_to_one_validation_set(tmp_path):
+    lines = [{"step": 1, "loss": 1.0}, *({"step": 1 + n, "split": split, "acc": 50.0} for n, split in enumerate("abb"))]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "config.yaml").write_text("val: b")
+    (record,) = read_records([tmp_path])
+    assert record.log == [lines[0], *lines[2:]]
+
+
+@pytest.mark.parametrize("text", ["", "a: [1"])
+def test_settings_that_cannot_be_read_are_named(text, tmp_path):
+    (tmp_path / "config.yaml").write_text(text)
+    assert "config.yaml does not hold" in refusal("compare", tmp_path, "--out", tmp_path / "out")

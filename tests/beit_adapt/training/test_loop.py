@@ -311,3 +311,17 @@ def test_scores_name_their_images_and_outlast_a_run_without_val(trainers, world,
         shutil.rmtree(tmp_path / part)
     cli(trainers["finetune"], "--train.seed 1 --out", tmp_path)
     assert "acc" not in results(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tokenizer", "pretrain"])
+def test_training_scores_do_not_replace_validation_scores(name, trainers, world, tmp_path):
+    cli(trainers[name], "--train.steps 1 --val", world / "scenes/dusk_val/images", "--out", tmp_path)
+    scored = results(tmp_path)
+    cli(trainers[name], "--train.steps 1 --out", tmp_path)
+    assert results(tmp_path) == scored
+
+
+@pytest.mark.parametrize("name", ["finetune", "uda"])
+def test_a_run_that_diverges_near_its_end_does_not_finish(name, trainers, tmp_path):
+    assert "non-finite gradients" in refusal(trainers[name], "--train.lr 1e12 --out", tmp_path)
+    assert not (tmp_path / "model").exists()
