@@ -100,7 +100,10 @@ def require_empty(folder: Path) -> None:
 def cache_folder(kind: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beit-adapt"
     folder = Path(os.environ.get("BEIT_ADAPT_CACHE") or default) / kind
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"The cache cannot be made ({error}). Set $BEIT_ADAPT_CACHE to another folder.") from None
     return folder
 
 

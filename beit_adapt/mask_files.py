@@ -60,7 +60,7 @@ def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
     shared = Counter(plain)  # a.jpg and a.png must not share a mask
     planned, theirs = [], []
     for name, short in zip(names, plain, strict=True):
-        stems = [short if shared[short] == 1 else name, *([short] if shared[short] > 1 else [])]
+        stems = [name, short] if shared[short] > 1 else [short] if name in shared else [short, name]  # today's first
         paths = [path for stem in stems for path in (out / f"{stem}.png", out / f"overlays/{stem}.jpg")]
         earlier = [path for path in paths if path.exists() and _is_ours(path)]
         theirs += [path for path in paths[: 1 + overlays] if path.exists() and path not in earlier]

@@ -112,7 +112,11 @@ def run(settings: PredictSettings) -> None:
             faults = _write_table(model, root, names, settings)
         elif not isinstance(model, Segmenter):
             raise UserError(f"{settings.model} has no classes to predict. Give a classifier or a segmenter.")
-        elif settings.out == root or (images.is_dir() and settings.out.is_relative_to(root)):
+        elif (
+            root.is_relative_to(settings.out / "overlays")
+            or settings.out == root
+            or (images.is_dir() and settings.out.is_relative_to(root))
+        ):
             raise UserError(
                 f"--out: masks in {settings.out} would mix with the images. Choose a folder outside {root}."
             )

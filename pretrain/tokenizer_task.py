@@ -82,6 +82,9 @@ class TokenizerTask(UnlabelledTask):
         psnr = -10 * float((ranks.total(error) / self.scored).log10())
         return {"split": self.split, "psnr": psnr, "tokens_used": int(ranks.total(uses).count_nonzero())}
 
+    def trial_outputs(self) -> Tensor:
+        return self.model.logits(torch.rand(1, 3, self.settings.size, self.settings.size, device=self.device))
+
     def show(self, results: Results) -> None:
         say(f"{results['tokens_used']} of {self.settings.vocab_size} tokens are in use on {self.split}.")
 

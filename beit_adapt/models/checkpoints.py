@@ -72,7 +72,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _training_settings(content: Mapping[str, Any]) -> dict[str, Any]:
     """What timm's and Microsoft's training scripts store about the model, under the keys of timm's config.json."""
     flags = vars(content["args"]) if isinstance(content.get("args"), argparse.Namespace) else {}
-    found = {key: flags.get(key) for key in ("mean", "std", "img_size")}
+    found = {key: flags.get(key) for key in ("mean", "std", "img_size", "input_size", "crop_pct")}
     if "imagenet_default_mean_and_std" in flags:
         usual = flags["imagenet_default_mean_and_std"]
         found |= {"mean": IMAGENET_MEAN if usual else 0.5, "std": IMAGENET_STD if usual else 0.5}

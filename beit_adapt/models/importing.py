@@ -82,8 +82,8 @@ def _import_vit(tensors: Tensors, stated: Stated) -> tuple[ModelConfig, tuple[st
     size = shape.grid[0] * shape.patch_size, shape.grid[1] * shape.patch_size
     if shape.width % shape.heads:
         raise UserError(f"The checkpoint is said to have {shape.heads} heads, but its width is {shape.width}.")
-    if stated.model_type == "beit" and shape.relative_positions != "none" and size[0] != size[1]:
-        raise UserError("This BEiT is not square, and transformers then reads its position table in another way.")
+    if stated.model_type == "beit" and size[0] != size[1]:
+        raise UserError("This BEiT is not square, and transformers then reads its positions in another way.")
     if shape.absolute_positions and tensors["pos_embed"].shape[1] == math.prod(shape.grid):
         # timm folds the class token's position into the token where there are registers.
         tensors["pos_embed"] = torch.cat([torch.zeros(1, 1, shape.width), tensors["pos_embed"]], dim=1)
@@ -134,8 +134,8 @@ def _say_guesses(config: ModelConfig, stated: Stated, file: Path) -> None:
     shape, guesses = config.architecture, dict[str, object]()
     if not isinstance(shape, ViTConfig):
         return
-    if stated.mean is None and stated.do_normalize:
-        guesses |= {"mean": config.mean, "std": config.std}
+    if stated.do_normalize:
+        guesses |= {name: getattr(config, name) for name in ("mean", "std") if getattr(stated, name) is None}
     if stated.heads is None and shape.relative_positions == "none":
         guesses["num_heads"] = shape.heads
     if stated.size is None:

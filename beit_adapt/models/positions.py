@@ -95,5 +95,5 @@ def resize_embedding(embedding: Tensor, old: Size, new: Size, registers: int) ->
     """Resize (1, 1 + patches, width) absolute positions as DINOv2 does: only with registers does it antialias."""
     if known_equal(old, new):
         return embedding
-    patches = F.interpolate(as_map(embedding[:, 1:], old), size=new, mode="bicubic", antialias=registers > 0)
-    return torch.cat([embedding[:, :1], as_tokens(patches)[0]], dim=1)
+    patches = F.interpolate(as_map(embedding[:, 1:], old).float(), size=new, mode="bicubic", antialias=registers > 0)
+    return torch.cat([embedding[:, :1], as_tokens(patches)[0].to(embedding.dtype)], dim=1)

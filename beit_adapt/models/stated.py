@@ -1,11 +1,21 @@
 """What a checkpoint's tensors cannot tell, as the files beside it state it."""
 
 import re
+from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import read_json
@@ -15,9 +25,17 @@ CONFIG_FILES = ("config.json", "preprocessor_config.json")
 # timm's options that show in the tensors, are read below, or do not change what a trained model computes.
 KNOWN_OPTIONS = (
     r"img_size|patch_size|in_chans|embed_dim|depth|mlp_ratio|qkv_bias|init_values|class_token|reg_tokens|fc_norm|"
-    r"no_embed_class|use_\w+_pos_\w+|num_classes|num_heads|global_pool|dynamic_img_\w+|\w*drop\w*_rate|\w*init\w*"
+    r"no_embed_class|use_abs_pos_emb|use_\w*rel_pos_bias|num_classes|num_heads|global_pool|dynamic_img_\w+|"
+    r"\w*drop\w*_rate|\w*init\w*"
 )
+USUAL_LAYERS = {"act_layer": "gelu", "norm_layer": "layernorm"}
 Colours = tuple[float, float, float]
+Spreads = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+def _for_each_colour(given: Any) -> Any:
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    return values * 3 if len(values) == 1 else values
 
 
 def _under(*keys: str) -> Any:
@@ -27,8 +45,12 @@ def _under(*keys: str) -> Any:
 class Stated(BaseModel):
     """timm and transformers each have their own keys."""
 
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     heads: Annotated[PositiveInt | tuple[PositiveInt, ...] | None, _under("num_attention_heads", "num_heads")] = None
-    size: Annotated[int | tuple[int, ...] | None, _under("image_size", "img_size", "input_size")] = None
+    size: Annotated[
+        int | tuple[int, int] | tuple[int, int, int] | None, _under("image_size", "img_size", "input_size")
+    ] = None
     layer_norm_eps: float = 1e-6
     hidden_act: Literal["gelu"] = "gelu"
     strides: tuple[Literal[4], Literal[2], Literal[2], Literal[2]] = (4, 2, 2, 2)
@@ -38,21 +60,24 @@ class Stated(BaseModel):
     label_names: tuple[str, ...] | None = None
     id2label: dict[int, str] = {}
     unknown_class: bool = False
-    mean: Annotated[float | Colours | None, _under("image_mean", "mean")] = None
-    std: Annotated[PositiveFloat | Colours | None, _under("image_std", "std")] = None
+    mean: Annotated[Colours | None, BeforeValidator(_for_each_colour), _under("image_mean", "mean")] = None
+    std: Annotated[Spreads | None, BeforeValidator(_for_each_colour), _under("image_std", "std")] = None
     do_normalize: bool = True
     do_rescale: bool = True
     rescale_factor: PositiveFloat = 1 / 255
 
+    def given(self) -> dict[str, Any]:
+        """What one file states. As in mmseg's recipes, its mean and std may be for pixels up to 255."""
+        keys = self.model_dump(exclude_unset=True)
+        statistics = {name: keys[name] for name in ("mean", "std") if name in keys}
+        if max(map(max, statistics.values()), default=0) > 1 and not keys.keys() & {"do_rescale", "rescale_factor"}:
+            keys |= {name: tuple(value / 255 for value in values) for name, values in statistics.items()}
+        return keys
+
     def normalisation(self, usual_mean: Colours, usual_std: Colours) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Mean and std for pixels in [0, 1]."""
-        given = (usual_mean if self.mean is None else self.mean, self.std or usual_std)
-        mean, std = (part if isinstance(part, tuple) else (part,) * 3 for part in given)
-        if not self.do_normalize:
-            mean, std = (0.0,) * 3, (1.0,) * 3
+        mean, std = (self.mean or usual_mean, self.std or usual_std) if self.do_normalize else ((0,) * 3, (1,) * 3)
         white = 255 * self.rescale_factor if self.do_rescale else 255
-        if white == 1 and max(*mean, *std) > 1:  # as in mmseg's recipes
-            white = 255
         return tuple(value / white for value in mean), tuple(value / white for value in std)
 
 
@@ -60,12 +85,15 @@ def _from_timm(name: str, options: dict[str, Any], file: Path) -> dict[str, Any]
     """timm keeps an architecture's settings in its code, so it is built, without weights."""
     import timm  # slow to import
 
-    if odd := [key for key in options if not re.fullmatch(KNOWN_OPTIONS, key)]:
-        raise UserError(f"{file} was made with timm's {some(odd)}, which is not supported.")
+    name = name.rpartition("/")[2]  # of hf-hub:timm/name
     if not timm.is_model(name) or not re.search("vit|beit|deit|eva", name):
         return {}
     with torch.device("meta"):
-        model = timm.create_model(name)
+        model = timm.create_model(name if name in timm.list_pretrained() else name.partition(".")[0])
+    usual = {key: option.default for key, option in signature(type(model)).parameters.items()} | USUAL_LAYERS
+    changed = [key for key, value in options.items() if value not in (usual.get(key), None)]
+    if odd := [key for key in changed if not re.fullmatch(KNOWN_OPTIONS, key)]:
+        raise UserError(f"{file} was made with timm's {some(odd)}, which is not supported.")
     try:
         block = model.blocks[0]
         found = {
@@ -95,7 +123,7 @@ def read_stated(file: Path, inside: dict[str, Any]) -> Stated:
         content = options | content.get("pretrained_cfg", {}) | content
         content = {key: value for key, value in content.items() if value is not None}
         try:
-            keys |= Stated.model_validate(content).model_dump(exclude_unset=True)
+            keys |= Stated.model_validate(content).given()
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             raise UserError(f"{path}: {key} is {content[key]!r}, which is not supported.") from None

@@ -152,11 +152,7 @@ class Trainer:
             self.folder.log.add(
                 self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped}
             )
-        streak, limit = int(self.tally.longest_streak), min(self.train.max_skipped_steps, self.task.steps)
-        # A model that diverges near the end must not pass as finished. In fp16, the loss scale explains a few steps.
-        if streak < limit and self.step == self.task.steps and self.dtype != torch.float16:
-            streak, limit = int(self.tally.streak), 2
-        if streak >= limit:
+        if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
             self.report("Stopped by non-finite gradients", with_pictures=False)
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
@@ -193,12 +189,12 @@ class Trainer:
         return engine
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, dtype: torch.dtype | None = None) -> Iterator[None]:
         if self.replay:
             self.replay.forget()
         self.task.model.eval()
         try:
-            with fixed_weights(self.task.device, self.dtype):
+            with fixed_weights(self.task.device, dtype or self.dtype):
                 yield
         finally:
             self.task.model.train()
@@ -228,10 +224,19 @@ class Trainer:
             say(f"Could not write the report ({type(error).__name__}: {error}).")
         self.next_report = time.monotonic() + max(REPORT_SECONDS, (time.monotonic() - started) / REPORT_SHARE)
 
+    def require_sound_model(self) -> None:
+        """A run can diverge in its last few steps, too late for `log` to notice."""
+        with self.evaluating(torch.float32):
+            if self.task.trial_outputs().isfinite().all():
+                return
+        self.report("Stopped by non-finite outputs", with_pictures=False)
+        raise UserError("The run has diverged: its outputs are not finite. Try a lower --train.lr in another --out.")
+
     def finish(self) -> None:
         """The model goes first, so that a fault in the validation set cannot cost it."""
         model, folder = self.task.model, self.folder
         if not ranks.from_first(folder.model.exists):
+            ranks.from_first(self.require_sound_model)
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
         weights = weights_digest(model)
         scores = ranks.from_first(lambda: folder.results_of(weights)) or self.evaluate()

@@ -90,6 +90,10 @@ class Task(ABC):
     def evaluate(self) -> Results:
         """Figures in percent, or none. Runs on all ranks, in evaluation mode, under autocast, without gradients."""
 
+    def trial_outputs(self) -> Tensor:
+        """For any image. Runs as `draw` does."""
+        return self.model(torch.rand(1, 3, *self.model.config.image_size, device=self.device))
+
     def draw(self, folder: Path, step: int) -> None:  # noqa: B027
         """Leave pictures for the report in the run folder. Runs as `evaluate` does, but on the first rank alone."""
 

@@ -157,6 +157,9 @@ def test_no_earlier_file_passes_as_the_new_prediction(segmenter, tmp_path):
     (tmp_path / "night/b.jpg").write_bytes(b"")
     assert "b.jpg cannot be read" in refusal(*command, "--overlays false")
     assert sorted(path.name for path in (tmp_path / "out").rglob("*.*")) == ["a.jpg.png", "a.png.png", "c.png"]
+    cli("predict", segmenter, tmp_path / "night/a.png", "--out", tmp_path / "out")
+    assert not (tmp_path / "out/a.png.png").exists()
+    assert "mix with the images" in refusal("predict", segmenter, tmp_path / "out/overlays", "--out", tmp_path / "out")
 
 
 def test_a_broken_model_gives_no_answers(classifier, segmenter, world, tmp_path):

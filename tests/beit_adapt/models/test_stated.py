@@ -33,7 +33,9 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(ours(images), theirs(ours.normalize(images)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_heads": 4}, {"global_pool": "avg"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_heads": 4}, {"global_pool": "avg"}, {"qk_norm": False, "act_layer": "gelu"}]
+)
 def test_timms_heads_come_from_its_architecture(options, tmp_path):
     theirs = saved_by_timm(tmp_path, **options)  # two heads of width 32
     assert_same_logits(load_model(tmp_path), theirs)
@@ -48,7 +50,12 @@ def test_a_head_that_pools_in_another_way_is_dropped(options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"act_layer": "relu"}, "act_layer"), ({"name": "vit_small_patch16_rope_ape_224"}, "rotary")]
+    ("options", "cause"),
+    [
+        ({"act_layer": "relu"}, "act_layer"),
+        ({"name": "vit_small_patch16_rope_ape_224"}, "rotary"),
+        ({"name": "eva02_tiny_patch14_224", "use_rot_pos_emb": True}, "use_rot_pos_emb"),
+    ],
 )
 def test_variants_that_leave_no_trace_in_the_tensors_are_refused(options, cause, tmp_path):
     saved_by_timm(tmp_path, **options)
@@ -92,7 +99,9 @@ def test_guesses_are_printed_and_a_file_corrects_them(name, tmp_path, capsys):
     ours = load_model(tmp_path / name)
     assert_same_logits(ours, theirs)
     assert ours.config.mean + ours.config.std == pytest.approx(IMAGENET_MEAN + IMAGENET_STD)
-    for mistake, cause in [("[1]", "keys and values"), ('{"mean": [0.5]}', "mean is"), ('{"num_heads": 3}', "3 heads")]:
+    notes.write_text('{"mean": 51}')  # the std that is left out keeps its own scale
+    assert load_model(tmp_path / name).normalize(torch.ones(3, 1, 1)).flatten().tolist() == pytest.approx([1.6] * 3)
+    for mistake, cause in [("[1]", "keys and values"), ('{"std": [0]}', "std is"), ('{"num_heads": 3}', "3 heads")]:
         notes.write_text(mistake)
         with pytest.raises(UserError, match=cause):
             load_model(tmp_path / name)
@@ -102,7 +111,20 @@ def test_guesses_are_printed_and_a_file_corrects_them(name, tmp_path, capsys):
 def test_a_training_checkpoint_states_its_own_settings(flags, tmp_path, capsys):
     trained, average = timm_model(), timm_model()
     weights = {"state_dict": trained.state_dict(), "state_dict_ema": average.state_dict()}
-    torch.save(weights | {"arch": "test_vit", "args": argparse.Namespace(**flags)}, tmp_path / "last.pth.tar")
+    torch.save(
+        weights | {"arch": "hf-hub:timm/test_vit.own_tag", "args": argparse.Namespace(**flags)},
+        tmp_path / "last.pth.tar",
+    )
     ours = load_model(tmp_path / "last.pth.tar")
     assert_same_logits(ours, trained)
     assert ours.config.mean == IMAGENET_MEAN and "moving average" in " ".join(capsys.readouterr().out.split())
+
+
+def test_timms_size_and_crop_flags_are_read(tmp_path):
+    theirs, flags = (
+        timm.create_model("test_vit", depth=1, img_size=(16, 64)),
+        {"input_size": [3, 16, 64], "crop_pct": 1.0},
+    )
+    torch.save({"state_dict": theirs.state_dict(), "args": argparse.Namespace(**flags, std=[0.25])}, tmp_path / "a.pth")
+    config = load_model(tmp_path / "a.pth").config
+    assert (config.image_size, config.head.crop_ratio, config.std) == ((16, 64), 1.0, (0.25,) * 3)

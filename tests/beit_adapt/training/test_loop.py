@@ -321,7 +321,8 @@ def test_training_scores_do_not_replace_validation_scores(name, trainers, world,
     assert results(tmp_path) == scored
 
 
-@pytest.mark.parametrize("name", ["finetune", "uda"])
-def test_a_run_that_diverges_near_its_end_does_not_finish(name, trainers, tmp_path):
-    assert "non-finite gradients" in refusal(trainers[name], "--train.lr 1e12 --out", tmp_path)
+@pytest.mark.parametrize("name", ["tokenizer", "pretrain", "finetune", "uda"])
+def test_a_run_that_diverges_at_its_end_does_not_finish(name, trainers, tmp_path):
+    for _ in range(2):  # nor when it is run again
+        assert "has diverged" in refusal(trainers[name], "--train.steps 2 --train.lr 1e20 --out", tmp_path)
     assert not (tmp_path / "model").exists()
