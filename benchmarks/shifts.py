@@ -1,11 +1,12 @@
 """What open-set adaptation adds on a labelled list, as it is and under disturbances, beside what labels would add.
 
-python -m benchmarks.shifts --models RUN [RUN ...] --source DATA --list FILE --out DIR [--only none blur]
+python -m benchmarks.shifts --models RUN [RUN ...] --source DATA --list FILE --out DIR [--only blur] [--sizes 60]
 """
 
 import argparse
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from beit_adapt.cli import COMMANDS
-from beit_adapt.console import show_table
+from beit_adapt.console import console, show_table
 from beit_adapt.data.images import to_tensor
 from beit_adapt.data.pixels import to_image
 from beit_adapt.files import write_json
@@ -32,7 +33,7 @@ from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
 from openset_eval.source_statistics import source_statistics
 
-FOLDS = 5
+FOLDS, DRAWS = 5, 30
 Disturbance = Callable[[Image.Image], Image.Image]
 
 
@@ -73,8 +74,8 @@ def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return cross_val_predict(probe, features, labels, cv=StratifiedKFold(FOLDS, shuffle=True, random_state=0))
 
 
-def accuracies(settings: VisdaSettings, disturbances: list[str]) -> dict[str, list[float]]:
-    """For each disturbance: source only, adapted, and with labels."""
+def accuracies(settings: VisdaSettings, disturbances: list[str], sizes: list[int]) -> dict[str, dict]:
+    """For each disturbance: source only, adapted, and with labels. For each size: the gains on random parts."""
     model, targets = load_kind(str(settings.model), Classifier), read_list(settings.list, settings.root)
     assert targets.labels is not None and settings.source is not None
     classes, found = len(model.class_names), {}
@@ -84,13 +85,21 @@ def accuracies(settings: VisdaSettings, disturbances: list[str]) -> dict[str, li
         scorer = FeatureScores(source_statistics(model, settings.source, settings), *head)
         shifted = {name: features_of(model, targets, DISTURBANCES[name], settings) for name in disturbances}
         scores = {name: scorer(views[:, 0])["mahalanobis"].cpu().numpy() for name, views in shifted.items()}
+    gains: dict[int, list[float]] = {size: [] for size in sizes}
+    rng, at_any_size = np.random.default_rng(0), replace(settings.adaptation, min_images=1)
     for name, views in shifted.items():
         before = logits_of(model, features := views[:, 0])[:, :classes].argmax(1).cpu().numpy()
         after, _ = adapt(views.half(), *head, before, scores[name], settings.adaptation)
         truth = targets.labels[known]
         guesses = before[known], after[known], with_labels(features.cpu().numpy()[known], truth)
         found[name] = [100 * float((guess == truth).mean()) for guess in guesses]
-    return found
+        for size in sizes * DRAWS:
+            part = np.sort(rng.permutation(len(before))[:size])
+            with console.capture():
+                after, _ = adapt(views[part].half(), *head, before[part], scores[name][part], at_any_size)
+            hits = [(guess == targets.labels[part])[known[part]].mean() for guess in (before[part], after)]
+            gains[size].append(100 * float(hits[1] - hits[0]))
+    return {"acc": found, "gains": gains}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -99,17 +108,25 @@ def main(arguments: list[str] | None = None) -> None:
     for name in ("--source", "--list", "--out"):
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=DISTURBANCES, default=list(DISTURBANCES))
+    parser.add_argument("--sizes", nargs="+", type=int, default=[], help="also adapt to random parts of these sizes")
     options = parser.parse_args(arguments)
 
     flags = [f"--{name}={getattr(options, name)}" for name in ("source", "list", "out")]
     runs = {
-        model: accuracies(COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]), options.only)
+        model: accuracies(COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]), options.only, options.sizes)
         for model in options.models
     }
     write_json(options.out / "shifts.json", runs)
-    means = {name: np.mean([run[name] for run in runs.values()], axis=0) for name in options.only}
+    means = {name: np.mean([run["acc"][name] for run in runs.values()], axis=0) for name in options.only}
     rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in means.items()]
     show_table("ACC, as the mean over models", ["disturbance", "source only", "adapted", "with labels"], rows)
+    gains = {size: np.concatenate([run["gains"][size] for run in runs.values()]) for size in options.sizes}
+    rows = [
+        [str(size), *(f"{value:.1f}" for value in (gain.mean(), 100 * (gain < 0).mean(), gain.min()))]
+        for size, gain in gains.items()
+    ]
+    if rows:
+        show_table("Gain in ACC on parts of the list", ["images", "mean", "% of draws that lose", "worst"], rows)
 
 
 if __name__ == "__main__":

@@ -140,8 +140,12 @@ def adapt(
     """
     before = torch.from_numpy(classes)
     after, confident = before.clone(), torch.zeros(len(before), dtype=torch.bool)
-    objection: str | None = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
-    if len(before) >= MIN_IMAGES_PER_CLASS * _variety(before):
+    objection: str | None
+    if len(before) < settings.min_images:
+        objection = f"the target has under {settings.min_images} images (--adaptation.min_images)"
+    elif len(before) < MIN_IMAGES_PER_CLASS * _variety(before):
+        objection = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
+    else:
         # Random groups of bounded size keep time and memory linear in the target.
         shuffled = np.random.default_rng(0).permutation(len(before))
         for group in np.array_split(shuffled, math.ceil(len(before) / MAX_GROUP)):

@@ -21,6 +21,8 @@ class AdaptSettings:
     """The prototypes' say in the decision, against the source model's logits."""
     neighbours: Count = 3
     """Nearest target images whose classes also count."""
+    min_images: Count = 100
+    """A smaller target is not adapted to. It would gain on average, but too often lose."""
 
 
 @dataclass(kw_only=True)

@@ -48,10 +48,11 @@ def test_rare_classes_do_not_eat_into_common_ones():
     assert (after == labels).mean() > (before == labels).mean()
 
 
-def test_adaptation_steps_back_with_too_few_images():
-    _, inputs = shifted_clusters(100, 120)
+@pytest.mark.parametrize(("classes", "images", "reason"), [(100, 120, "under 5 images"), (3, 99, "under 100 images")])
+def test_adaptation_steps_back_with_too_few_images(classes, images, reason):
+    _, inputs = shifted_clusters(classes, images)
     after, account = adapt(*inputs, AdaptSettings())
-    assert np.array_equal(after, inputs[3]) and "under 5 images" in account["reason"]
+    assert np.array_equal(after, inputs[3]) and reason in account["reason"]
 
 
 def test_adaptation_steps_back_when_clusters_are_not_classes():
