@@ -86,6 +86,8 @@ class SelfAttention:
     def attend(self, projection: Projection) -> Tensor:
         """Attention output (batch, heads, tokens, head width) for every stream."""
         q, k, v, bias = projection[:4]
+        if torch.compiler.is_dynamo_compiling() and k.shape[2] == 1:
+            return _explicit_attention(projection)  # compiled for one key, the fused attention finds no GPU kernel
         per_image = q.shape[1] * q.shape[2] * k.shape[2]
         if not (q.is_cpu and q.dtype == torch.bfloat16 and per_image <= MAX_EXPLICIT_MAP):
             return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)

@@ -76,9 +76,9 @@ class DilatedDepthwise(nn.Conv2d):
         super().__init__(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # first, since torch 2.11 may call compiling an export too
+            return _shifted_sum(at_autocast(x), self.weight, self.dilation[0])
         if torch.compiler.is_exporting():
             return super().forward(x)
-        if torch.compiler.is_compiling():
-            return _shifted_sum(at_autocast(x), self.weight, self.dilation[0])
         tiling = _tiling(len(x), *x.shape[-2:], self.dilation[0], x.device)
         return _OnTiles.apply(at_autocast(x), at_autocast(self.weight), tiling)

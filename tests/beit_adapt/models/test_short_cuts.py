@@ -35,7 +35,7 @@ def assert_same(ours, plain, inputs, parameters=()):
 @pytest.mark.parametrize("compiling", [False, True])
 @pytest.mark.parametrize("device", DEVICES)
 def test_tiles_and_shifts_give_the_dilated_convolution(device, compiling, dilation, size, monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: compiling)
     layer = DilatedDepthwise(5, dilation).to(device, torch.float64)
     inputs = torch.randn(2, 5, *size).to(layer.weight)
     assert_same(layer, partial(nn.Conv2d.forward, layer), inputs, layer.parameters())
