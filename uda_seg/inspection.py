@@ -36,14 +36,15 @@ def survey_of(settings: InspectSettings) -> Survey:
     if root.is_file() or (layout := detect_layout(root)) is IMAGES_ONLY:
         return survey_images(open_images(str(root), settings.split))
     labelled, problems = (root / layout.labels).is_dir(), []
-    data = ImageSplit(root, settings.split)
+    paired = None
     if labelled:
         try:
-            data = LabelledSplit(root, settings.split, complete=False)
+            paired = LabelledSplit(root, settings.split, complete=False)
         except UserError as problem:
             problems.append(f"{problem} The masks were not checked.")
     elif others := [path for path in sorted(root.iterdir()) if path.is_dir() and MASK_FOLDER.match(f"{path.name}/")]:
         problems.append(f"{others[0]} is not read. Masks belong in {root / layout.labels}.")
+    data = paired or ImageSplit(root, settings.split)
     split = f", {settings.split} split" if layout.split_pattern else ""
     survey = Survey(
         f"{data.layout.name}{split}, {'with' if labelled else 'without'} masks", len(data), problems=problems

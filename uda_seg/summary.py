@@ -29,22 +29,25 @@ def _scored_on(results: dict[str, Any]) -> tuple[str, int, str, list[str]]:
     return results["split"], results["images"], results["class_set"], list(results["iou"])
 
 
-def _require_one_protocol(runs: list[Path], results: list[dict[str, Any]]) -> None:
-    for run, result in zip(runs, results, strict=True):
+def _require_one_protocol(results: list[dict[str, Any]]) -> None:
+    first = results[0]["path"]
+    for result in results:
+        run = result["path"]
         if _scored_on(result) != _scored_on(results[0]):
-            raise UserError(f"{run} and {runs[0]} were scored on different images or classes.")
+            raise UserError(f"{run} and {first} were scored on different images or classes.")
         if keys := [key for key in ("size", "inference") if result.get(key) != results[0].get(key)]:
-            raise UserError(f"{run} and {runs[0]} were scored with different --{' and --'.join(keys)}.")
+            raise UserError(f"{run} and {first} were scored with different --{' and --'.join(keys)}.")
 
 
-def _each_model_once(runs: list[Path], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _each_model_once(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One that is named twice, or beside its own evaluation, would shrink the spread."""
-    firsts: dict[object, tuple[Path, dict[str, Any]]] = {}
-    for run, result in zip(runs, results, strict=True):
-        first, figures = firsts.setdefault(result.get("weights", run), (run, result))
-        if figures["miou"] != result["miou"]:
-            raise UserError(f"{first} and {run} are different scores of one model, not two seeds. Leave one out.")
-    return [result for _, result in firsts.values()]
+    firsts: dict[object, dict[str, Any]] = {}
+    for result in results:
+        first = firsts.setdefault(result.get("weights", result["path"]), result)
+        if first["miou"] != result["miou"]:
+            both = f"{first['path']} and {result['path']}"
+            raise UserError(f"{both} are different scores of one model, not two seeds. Leave one out.")
+    return list(firsts.values())
 
 
 def _require_one_recipe(results: list[dict[str, Any]]) -> None:
@@ -74,9 +77,9 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
 
 
 def run(settings: SummarySettings) -> None:
-    runs, results = settings.runs, [_read_results(run) for run in settings.runs]
-    _require_one_protocol(runs, results)
-    results = _each_model_once(runs, results)
+    results = [_read_results(run) for run in settings.runs]
+    _require_one_protocol(results)
+    results = _each_model_once(results)
     _require_one_recipe(results)
     split, _, class_set, names = _scored_on(results[0])
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}
