@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from beit_adapt.compiling import compilable
 from beit_adapt.models.architectures import Size
+from beit_adapt.models.biased_attention import BiasedAttention, has_kernels
 
 # In elements: one image's largest explicit map, and how much of them a CPU takes at once.
 MAX_EXPLICIT_MAP, CPU_MAPS_AT_ONCE = 1 << 27, 1 << 22
@@ -86,8 +87,11 @@ class SelfAttention:
     def attend(self, projection: Projection) -> Tensor:
         """Attention output (batch, heads, tokens, head width) for every stream."""
         q, k, v, bias = projection[:4]
-        if torch.compiler.is_dynamo_compiling() and k.shape[2] == 1:
-            return _explicit_attention(projection)  # compiled for one key, the fused attention finds no GPU kernel
+        if torch.compiler.is_dynamo_compiling():
+            if k.shape[2] == 1:
+                return _explicit_attention(projection)  # compiled for one key, the fused attention finds no GPU kernel
+            if bias is not None and has_kernels(q):  # where compiling works, so does Triton
+                return BiasedAttention.apply(q, k, v, bias)
         per_image = q.shape[1] * q.shape[2] * k.shape[2]
         if not (q.is_cpu and q.dtype == torch.bfloat16 and per_image <= MAX_EXPLICIT_MAP):
             return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
