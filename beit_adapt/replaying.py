@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from beit_adapt.console import say
+
 Tensors = dict[str, Tensor]
 
 
@@ -46,6 +48,7 @@ class Replay:
     """
 
     def __init__(self) -> None:
+        self.fits = True
         self.forget()
 
     def forget(self) -> None:
@@ -68,9 +71,17 @@ class Replay:
 
         with _on_side_stream():
             outputs = work(inputs)
-            if repeated:
-                self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
-                with _recording() as graph:
-                    self.outputs = work(self.inputs)
-                self.graph = graph
+            if repeated and self.fits:
+                self._record(work, inputs)
         return outputs
+
+    def _record(self, work: Callable[[Tensors], Tensors], inputs: Tensors) -> None:
+        """A recording cannot reuse the gaps between live tensors, so it may not fit where the plain run does."""
+        try:
+            self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
+            with _recording() as graph:
+                self.outputs = work(self.inputs)
+            self.graph = graph
+        except torch.OutOfMemoryError:
+            self.fits, self.inputs = False, {}
+            say("A CUDA graph does not fit in the GPU's memory, so the run goes on without, and may be slower.")

@@ -39,6 +39,7 @@ COLUMNS = {
     "host_syncs": ("syncs", ","),
 }
 USUAL_SECONDS, MAX_EXTRA_REPEATS = 30, 20  # short work is repeated more often
+STEPS_TO_RECORD = 2
 ANSWERS = {"help": ["uda", "--help"], "settings_error": ["uda", "--wrong"]}
 
 
@@ -49,8 +50,8 @@ class Row(NamedTuple):
 
 def rows() -> dict[str, Row]:
     images = 64 if torch.cuda.is_available() else 16
-    replayed = ("replayed",) if torch.cuda.is_available() else ()
-    both = ("baseline", *replayed)
+    plain = ("without_graphs",) if torch.cuda.is_available() else ()
+    both = ("baseline", *plain)
     return {
         "cdac_mit_b5_256": Row(partial(Adaptation, backbone="mit_b5", crop=256), (*both, "baseline_fp32")),
         "cdac_mit_b5_512": Row(partial(Adaptation, backbone="mit_b5", crop=512), both),
@@ -58,7 +59,7 @@ def rows() -> dict[str, Row]:
         "cdac_beit_b_512": Row(partial(Adaptation, backbone="beit_b", crop=512), both),
         "cdac_hrda_mic_mit_b5_1024": Row(partial(Adaptation, backbone="mit_b5", crop=1024, everything=True), ()),
         "pretrain": Row(partial(Pretraining, images=images), both),
-        "pretrain_cached": Row(partial(Pretraining, images=images, cached=True), replayed),
+        "pretrain_cached": Row(partial(Pretraining, images=images, cached=True), plain),
         "finetune_224": Row(partial(Finetuning, images=images, size=224), both),
         "finetune_384": Row(partial(Finetuning, images=images // 4, size=384), both),
         "scoring": Row(Scoring),
@@ -85,7 +86,10 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
     workload = rows()[name].workload(folder)
     work, device = getattr(workload, side)(), workload.device
     first = median_seconds(work, 1)  # with any compiling
-    costs = {} if side == "replayed" else count_costs(work, device)  # a replay hides its operators
+    with workload.countable():
+        costs = count_costs(work, device)
+    for _ in range(STEPS_TO_RECORD if device.type == "cuda" else 0):
+        work()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     seconds = median_seconds(work, max(repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))

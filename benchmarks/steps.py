@@ -1,9 +1,11 @@
 """Training steps, of ours and of what a user would otherwise run. Weights are random, and both get one loaded batch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import repeat
 from pathlib import Path
+from unittest.mock import patch
 
 import dall_e
 import timm
@@ -16,7 +18,6 @@ from beit_adapt import ranks
 from beit_adapt.cli import COMMANDS, run_command
 from beit_adapt.console import Progress
 from beit_adapt.hardware import autocast, pick_device, pick_dtype
-from beit_adapt.replaying import Replay
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.run_folder import RunFolder
@@ -51,6 +52,10 @@ class Workload:
         self.settings = COMMANDS[command].parse(command, flags_of(flags | {"out": folder / "unused"}))
         self.make_task = lambda: TASKS[command](self.settings, self.device)
 
+    def countable(self) -> AbstractContextManager[object]:
+        """Within it, the work shows each of its operators."""
+        return nullcontext()
+
 
 class Training(Workload):
     def __init__(self, folder: Path, command: str, flags: dict[str, object]) -> None:
@@ -60,6 +65,9 @@ class Training(Workload):
         self.phase = self.task.phases()[0]
         self.trainer.begin(self.phase)
         self.batch = next(self.trainer.batches.between(0, 1))
+
+    def countable(self) -> AbstractContextManager[object]:
+        return patch.object(self.trainer, "replay", None)
 
     def ours(self) -> Step:
         """What the loop does between two log lines."""
@@ -73,9 +81,9 @@ class Training(Workload):
 
         return step
 
-    def replayed(self) -> Step:
-        """Ours with `--train.cuda_graphs true`."""
-        self.trainer.replay = Replay()
+    def without_graphs(self) -> Step:
+        """Ours as it runs on several GPUs."""
+        self.trainer.replay = None
         return self.ours()
 
 

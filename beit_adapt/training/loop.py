@@ -36,12 +36,12 @@ class StepAbandoned(UserError):
 
 
 def _pick_replay(task: Task) -> replaying.Replay | None:
-    if not task.train.cuda_graphs:
-        return None
-    if replaying.can_replay(task.device) and task.replayable and not task.train.zero_stage:
-        return replaying.Replay()
-    say("CUDA graphs are not used: they need a GPU, and cannot serve ZeRO, HRDA, random attention or the tokenizer.")
-    return None
+    asked = task.train.cuda_graphs
+    possible = replaying.can_replay(task.device) and task.replayable and not task.train.zero_stage
+    if asked and not possible:
+        say("CUDA graphs are not used: they need a GPU, and no ZeRO, HRDA, random attention or tokenizer training.")
+    wanted = ranks.count() == 1 if asked is None else asked
+    return replaying.Replay() if wanted and possible else None
 
 
 class Trainer:

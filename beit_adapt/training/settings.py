@@ -59,8 +59,8 @@ class TrainSettings:
     """What the backward pass computes again, to save memory. auto is mlp for large adaptation steps, else none."""
     compile: bool | None = None
     """Compile the blocks, heads and attention loss. Default: on an A100 or newer, for 1,000 steps or more."""
-    cuda_graphs: bool = False
-    """Record a micro-batch's kernels once and replay them, for steps in which the GPU waits for the host."""
+    cuda_graphs: bool | None = None
+    """Record a micro-batch's kernels once and replay them, so that the GPU need not wait. Default: on a single GPU."""
     workers: Whole | None = None
     """Loader processes for each rank. Default: the spare cores, up to 8."""
 

@@ -1,9 +1,10 @@
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 from beit_adapt import replaying
+from beit_adapt.models.vit import ViT
 from tests.beit_adapt.tape import Tape
 from tests.support import cli, joined, last_state, metrics, relative_error
 
@@ -47,6 +48,37 @@ def test_replayed_steps_are_the_plain_ones(trainer, flags, recordings, compiled,
     found, expected = map(last_state, runs)
     assert relative_error(joined(found, "exp_avg"), joined(expected, "exp_avg")) <= 2e-3 * ON_GPU
     assert relative_error(joined(found), joined(expected)) <= 1e-4 * ON_GPU  # with BatchNorm's statistics
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_recording_that_does_not_fit_changes_nothing(late, trainers, replays, tmp_path, monkeypatch, capsys):
+    """Memory runs out in the recording's forward pass, or late in its backward pass. The setting is the default."""
+    recording, embed, failing = replaying._recording, ViT.embed, []
+
+    @contextmanager
+    def cramped():
+        with recording() as graph:
+            failing.append(True)
+            yield graph
+
+    def fail(*_):
+        if failing and failing.pop():
+            raise torch.OutOfMemoryError
+
+    def embed_and_fail(*arguments):
+        tokens, grid = embed(*arguments)
+        if tokens.requires_grad:
+            tokens.register_hook(fail) if late else fail()
+        return tokens, grid
+
+    monkeypatch.setattr(replaying, "_recording", cramped)
+    monkeypatch.setattr(ViT, "embed", embed_and_fail)
+    common = "--train.precision fp32 --train.lr 1e-12"
+    cli(trainers["uda"], common, "--out", tmp_path / "cramped")
+    assert not replays and capsys.readouterr().out.count("does not fit") == 1
+    cli(trainers["uda"], common, "--train.cuda_graphs false --out", tmp_path / "plain")
+    found, expected = (last_state(tmp_path / run) for run in ("cramped", "plain"))
+    assert relative_error(joined(found, "exp_avg"), joined(expected, "exp_avg")) <= 2e-3 * ON_GPU
 
 
 @pytest.mark.parametrize(
