@@ -133,9 +133,9 @@ def free_port():
 
 
 @contextmanager
-def launched(*commands):
+def launched(*commands, **variables):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    processes = [psutil.Popen(words(*command), env=environment, cwd=ROOT) for command in commands]
+    processes = [psutil.Popen(words(*command), env=environment | variables, cwd=ROOT) for command in commands]
     try:
         yield processes
     finally:

@@ -1,9 +1,12 @@
 """A CUDA graph's rules on a CPU, so that replaying is tested where there is no GPU."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from beit_adapt import replaying
 from benchmarks.costs import NEED_VALUES
 
 
@@ -24,6 +27,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         assert operator.overloadpacket not in NEED_VALUES, f"{operator} waits for the device"
+        assert operator.namespace != "c10d", f"{operator} needs the other ranks"
         assert operator is not torch.ops.aten.lift_fresh.default or arguments[0].ndim == 0, "a copy from the host"
         read = {address(tensor): tensor.untyped_storage() for tensor in tensors((arguments, options))}
         self.before |= {place: (held, held.clone()) for place, held in read.items() if place not in self.before}
@@ -44,3 +48,9 @@ class Tape(TorchDispatchMode):
                 for result, found in zip(results, tensors(operator(*arguments, **options)), strict=True):
                     if address(result) != address(found):
                         result.copy_(found)
+
+
+def use_tapes(monkeypatch):
+    monkeypatch.setattr(replaying, "can_replay", lambda device: True)
+    monkeypatch.setattr(replaying, "_on_side_stream", nullcontext)
+    monkeypatch.setattr(replaying, "_recording", Tape)

@@ -1,11 +1,11 @@
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from beit_adapt import replaying
 from beit_adapt.models.vit import ViT
-from tests.beit_adapt.tape import Tape
+from tests.beit_adapt.tape import Tape, use_tapes
 from tests.support import cli, joined, last_state, metrics, relative_error
 
 pytestmark = pytest.mark.usefixtures("without_reports")
@@ -16,9 +16,7 @@ ON_GPU = torch.cuda.is_available()
 def replays(monkeypatch):
     """Grows by one with each replay."""
     if not ON_GPU:
-        monkeypatch.setattr(replaying, "can_replay", lambda device: True)
-        monkeypatch.setattr(replaying, "_on_side_stream", nullcontext)
-        monkeypatch.setattr(replaying, "_recording", Tape)
+        use_tapes(monkeypatch)
     kind = torch.cuda.CUDAGraph if ON_GPU else Tape
     calls, replay = [], kind.replay
     monkeypatch.setattr(kind, "replay", lambda graph: calls.append(1) or replay(graph))

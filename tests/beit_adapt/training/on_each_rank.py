@@ -10,12 +10,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from safetensors.torch import save_file
 
 from beit_adapt import ranks
 from beit_adapt.cli import run_command
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.training.loop import Trainer
+from tests.beit_adapt.tape import use_tapes
 
 take_step, report = Trainer.take_step, Trainer.report
 
@@ -24,7 +26,7 @@ def unreachable():
     raise UserError("The shard could not be fetched.")
 
 
-def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False):
+def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False, taped=False):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
@@ -38,6 +40,7 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
         take_step(trainer, engine, phase, batches)
         if trainer.step not in (stop_at, fail_at, trainer.task.steps):
             return
+        assert not taped or trainer.replay.graph
         modules = trainer.task.modules().items()
         tensors = {
             f"{part}/{name}": value.contiguous()
@@ -47,7 +50,9 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
         save_file(tensors, f"{trainer.folder.path}.rank{ranks.rank()}")
 
     Trainer.take_step, Trainer.report = observed, report if reports else lambda *_, **__: None
-    with suppress(Stopped if fail_at is None else UserError):
+    with suppress(Stopped if fail_at is None else UserError), pytest.MonkeyPatch.context() as monkeypatch:
+        if taped:
+            use_tapes(monkeypatch)
         run_command(arguments)
 
 

@@ -19,6 +19,7 @@ from benchmarks.kills import compare
 from tests.support import (
     BIN,
     PATIENCE,
+    ROOT,
     assert_identical,
     cli,
     free_port,
@@ -91,6 +92,7 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     for name, flags in COMBINATIONS.items():
         job(name, trainers["uda"], FP32, flags, stop_at=1)
         job(name, trainers["uda"], FP32, flags)
+    job("replayed", trainers["uda"], FP32, "--train.cuda_graphs true", taped=True)
     job("tokens", "tokens", trainers["pretrain"][1:], "--views 1")
     job("no_thing", trainers["uda"], only_sky=True)
     for name, lengths in {"uneven": (5, 7, 1), "single": (13,)}.items():
@@ -121,7 +123,8 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     (out / "hostfile").write_text("first slots=1\nsecond slots=1\n")
     where = "--hostfile", out / "hostfile", f"--no_ssh --master_addr 127.0.0.1 --master_port {free_port()}"
     with launched(
-        *([BIN / "deepspeed", *where, f"--node_rank {node}", DRIVER, out / "jobs.json"] for node in range(2))
+        *([BIN / "deepspeed", *where, f"--node_rank {node}", DRIVER, out / "jobs.json"] for node in range(2)),
+        PYTHONPATH=str(ROOT),
     ) as nodes:
         assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
     return out
@@ -148,10 +151,9 @@ def test_two_nodes_train_as_one_rank_does(two_nodes, trainers, tmp_path, monkeyp
     for trainer in TRAINERS:
         check_update(trainer, trainers, two_nodes, tmp_path / trainer, monkeypatch)
         check_moving_between_ranks(trainer, trainers, two_nodes, tmp_path / trainer)
-    for stage in (1, 2):
+    for name in ("zero1", "zero2", "replayed"):
         ours, plain = (
-            load_file(run / "model/model.safetensors")
-            for run in (two_nodes / f"zero{stage}", tmp_path / "uda/unbroken")
+            load_file(run / "model/model.safetensors") for run in (two_nodes / name, tmp_path / "uda/unbroken")
         )
         assert relative_error(joined(ours), joined(plain)) < 1e-4
     assert "needs its 2 rank(s)" in refusal(
