@@ -30,4 +30,4 @@ test: lint browser
 
 gpu: install
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m benchmarks.speed --out runs/benchmarks
+	$(BIN)/python -m benchmarks.speed --out runs/benchmarks/$$(date +%F-%H%M%S)

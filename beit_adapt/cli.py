@@ -3,7 +3,8 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from io import TextIOWrapper
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -151,11 +152,10 @@ def run_command(arguments: Sequence[str]) -> None:
         resolve_name(command.function)(settings)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the log cannot encode must not end a run
+@contextmanager
+def exiting_on_errors() -> Iterator[None]:
     try:
-        run_command(sys.argv[1:] if arguments is None else arguments)
+        yield
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(USER_ERROR_STATUS)
@@ -164,3 +164,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(STOPPED_STATUS)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+@exiting_on_errors()
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the log cannot encode must not end a run
+    run_command(sys.argv[1:] if arguments is None else arguments)

@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 
 ADVANCES_IN_RATE = 200
 SECONDS_BETWEEN_PLAIN_LINES = 30
+MAX_LOG_WIDTH = 240
 console = Console(markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")
 
 
@@ -36,8 +37,10 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
         table.add_column(name, justify="right" if position else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
+    if not console.is_terminal:  # a log has no edge to break lines at
+        table.width = console.measure(table, options=console.options.update_width(MAX_LOG_WIDTH)).maximum
     say(title)
-    console.print(table)
+    console.print(table, crop=False)
 
 
 class Progress:

@@ -3,8 +3,12 @@
 import ctypes
 import os
 import platform
+import re
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -75,6 +79,15 @@ def pick_workers(workers: int | None, device: torch.device) -> int:
         return workers
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     return min(8, max(1, cores - 1) if device.type == "cuda" else cores // 4)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes. On Linux, `getrusage` would count the peak of the process that started this one."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux" and (own := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())):
+        return 1024 * int(own[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import time
 from multiprocessing import get_context
 from pathlib import Path
 
-from beit_adapt.cli import COMMANDS, run_command
+from beit_adapt.cli import COMMANDS, exiting_on_errors, run_command
 from beit_adapt.console import console, show_table
 from beit_adapt.data.scenes import draw_world
 from beit_adapt.files import require_empty
@@ -62,11 +62,14 @@ def compare(arguments: list[str], out: Path, kills: int, seed: int = 0) -> tuple
     return mid_save, all((killed / file).read_bytes() == (unbroken / file).read_bytes() for file in files)
 
 
+@exiting_on_errors()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--kills", type=int, default=20)
     options = parser.parse_args()
+    if options.kills < 1:
+        parser.error("--kills must be at least 1")
     out, world = options.out, options.out / "world"
     require_empty(out)
     draw_world(world, seed=0, count=48)

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from beit_adapt.cli import exiting_on_errors
 from beit_adapt.console import show_table
 from beit_adapt.data.scenes import draw_world
 from beit_adapt.files import require_empty
@@ -27,7 +28,6 @@ from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.addresses import open_images
 started = time.monotonic()
 SampleOrder(open_images(sys.argv[1]).shard_lengths, 0)[0]
-print(time.monotonic() - started)
 """
 SCORING = """
 import sys, time
@@ -35,16 +35,19 @@ import openset_eval.challenge
 from beit_adapt.cli import run_command
 started = time.monotonic()
 run_command(sys.argv[1:])
-print(time.monotonic() - started)
+"""
+COSTS = """
+seconds = time.monotonic() - started
+import torch
+from beit_adapt.hardware import peak_memory
+print(seconds, peak_memory(torch.device("cpu")) / 1e9)
 """
 
 
 def measure(program: str, *arguments: object) -> tuple[float, float]:
     """Seconds without the imports, and peak GB, in a process of its own."""
-    process = subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
-    assert process.stdout is not None
-    seconds = float(process.stdout.read().split()[-1])
-    return seconds, os.wait4(process.pid, 0)[2].ru_maxrss / 1e6
+    *_, seconds, peak = subprocess.check_output([sys.executable, "-c", program + COSTS, *map(str, arguments)]).split()
+    return float(seconds), float(peak)
 
 
 def linked_shards(folder: Path, samples: int) -> Path:
@@ -83,7 +86,7 @@ def memory_over_steps(arguments: list[object], run: Path, steps: int) -> list[st
                 raise RuntimeError(f"{arguments[0]} ended early.")
             time.sleep(0.2)
         sizes.append(f"{process.memory_info().rss / 1e6:.0f}")
-    process.terminate()
+    process.kill()
     process.wait()
     return sizes
 
@@ -93,18 +96,21 @@ def _last_step(run: Path) -> int:
     return json.loads(lines[-1])["step"] if lines else 0
 
 
+@exiting_on_errors()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--samples", type=int, nargs="*", default=[1_280_000, 12_800_000])
     parser.add_argument("--steps", type=int, default=2000)
     options = parser.parse_args()
+    if any(samples < 1 or samples % SAMPLES_PER_SHARD for samples in options.samples) or options.steps < 1:
+        parser.error(f"--samples must be multiples of {SAMPLES_PER_SHARD}, and --steps at least 1")
     out, world = options.out, options.out / "world"
     require_empty(out)
     os.environ["BEIT_ADAPT_CACHE"] = str(out / "cache")
 
     rows = []
-    for samples in options.samples:
+    for samples in sorted(set(options.samples)):
         folder = linked_shards(out / str(samples), samples)
         works = {"indexing": [INDEXING, folder], "scoring": [SCORING, *list_and_submission(folder, samples)]}
         for name, work in works.items():

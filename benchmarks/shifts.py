@@ -18,11 +18,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from beit_adapt.cli import COMMANDS
+from beit_adapt.cli import COMMANDS, exiting_on_errors
 from beit_adapt.console import console, show_table
 from beit_adapt.data.images import to_tensor
 from beit_adapt.data.pixels import to_image
-from beit_adapt.files import write_json
+from beit_adapt.errors import UserError
+from beit_adapt.files import require_empty, write_json
 from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
@@ -34,6 +35,7 @@ from openset_eval.settings import VisdaSettings
 from openset_eval.source_statistics import source_statistics
 
 FOLDS, DRAWS = 5, 30
+MIN_SIZE = 20  # a smaller draw may hold no known image
 Disturbance = Callable[[Image.Image], Image.Image]
 
 
@@ -76,8 +78,12 @@ def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def accuracies(settings: VisdaSettings, disturbances: list[str], sizes: list[int]) -> dict[str, dict]:
     """For each disturbance: source only, adapted, and with labels. For each size: the gains on random parts."""
-    model, targets = load_kind(str(settings.model), Classifier), read_list(settings.list, settings.root)
-    assert targets.labels is not None and settings.source is not None
+    if settings.list.is_dir() or (targets := read_list(settings.list, settings.root)).labels is None:
+        raise UserError(f"--list: {settings.list} must be a list file with labels.")
+    if not all(MIN_SIZE <= size <= len(targets.paths) for size in sizes):
+        raise UserError(f"--sizes: each must be from {MIN_SIZE} to the list's {len(targets.paths)} images.")
+    assert settings.source is not None
+    model = load_kind(str(settings.model), Classifier)
     classes, found = len(model.class_names), {}
     known = targets.labels < classes
     with inferring(model, settings.precision):
@@ -102,6 +108,7 @@ def accuracies(settings: VisdaSettings, disturbances: list[str], sizes: list[int
     return {"acc": found, "gains": gains}
 
 
+@exiting_on_errors()
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", required=True)
@@ -110,12 +117,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=DISTURBANCES, default=list(DISTURBANCES))
     parser.add_argument("--sizes", nargs="+", type=int, default=[], help="also adapt to random parts of these sizes")
     options = parser.parse_args(arguments)
+    require_empty(options.out)
 
     flags = [f"--{name}={getattr(options, name)}" for name in ("source", "list", "out")]
-    runs = {
-        model: accuracies(COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]), options.only, options.sizes)
-        for model in options.models
-    }
+    settings = {model: COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]) for model in options.models}
+    runs = {model: accuracies(settings[model], options.only, options.sizes) for model in settings}
     write_json(options.out / "shifts.json", runs)
     means = {name: np.mean([run["acc"][name] for run in runs.values()], axis=0) for name in options.only}
     rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in means.items()]

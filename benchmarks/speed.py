@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from beit_adapt.cli import exiting_on_errors
 from beit_adapt.console import console, say, show_table
-from beit_adapt.files import write_json
-from beit_adapt.hardware import pick_device, pick_dtype
-from beit_adapt.training.plan import peak_memory
+from beit_adapt.files import require_empty, write_json
+from beit_adapt.hardware import peak_memory, pick_device, pick_dtype
 from benchmarks.costs import count_costs
 from benchmarks.pipelines import Evaluation, PretrainingInput, Scoring, SegmentationInput
 from benchmarks.samples import write_samples
@@ -31,10 +31,10 @@ from benchmarks.steps import Adaptation, Finetuning, Pretraining, Workload
 
 COLUMNS = {
     "seconds": ("s", ".3g"),
-    "speed_up": ("ours is faster by", ".2f"),
+    "speed_up": ("x our time", ".2f"),
     "peak_gb": ("peak GB", ".1f"),
     "gflop": ("GFLOP", ",.0f"),
-    "matrix_share": ("of the matrix rate", ".0%"),
+    "matrix_share": ("of matrix rate", ".0%"),
     "operator_calls": ("calls", ","),
     "host_syncs": ("syncs", ","),
 }
@@ -92,7 +92,7 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
         work()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    seconds = median_seconds(work, max(repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
+    seconds = median_seconds(work, max(1, repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
     return {"seconds": seconds, "first_seconds": first, "peak_gb": peak_memory(device) / 1e9} | costs
 
 
@@ -137,6 +137,7 @@ def _cells(found: dict[str, Any]) -> list[str]:
     return cells if found else ["out of memory"]
 
 
+@exiting_on_errors()
 def main(arguments: list[str] | None = None) -> None:
     names = [*rows(), *ANSWERS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -144,6 +145,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=20 if torch.cuda.is_available() else 3)
     options = parser.parse_args(arguments)
+    require_empty(options.out)
 
     machine, figures = in_new_process(describe_machine), {}
     with TemporaryDirectory() as scratch:

@@ -1,8 +1,6 @@
 """What a run is about to do, and `--dry_run`, which tries it for a few steps."""
 
-import resource
 import shutil
-import sys
 import time
 from contextlib import closing
 from itertools import pairwise
@@ -13,6 +11,7 @@ import torch
 from beit_adapt import ranks
 from beit_adapt.console import duration, say
 from beit_adapt.errors import UserError
+from beit_adapt.hardware import peak_memory
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.task import Phase, Task
@@ -48,12 +47,6 @@ def _check_disk(trainer: Trainer) -> None:
     if needed > free:
         raise UserError(f"The run needs {needed / GB:.2f} GB in {path}, but only {free / GB:.2f} GB are free.")
     say(f"Disk: {needed / GB:.2f} GB needed, {free / GB:.1f} GB free.")
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _time_steps(trainer: Trainer, engine: Engine, phase: Phase, start: int, stop: int) -> float:
