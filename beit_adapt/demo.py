@@ -10,9 +10,11 @@ from PIL import Image
 from beit_adapt.cli import run_command
 from beit_adapt.console import duration, percent, say, show_table
 from beit_adapt.data.scenes import KNOWN, draw_world
+from beit_adapt.errors import UserError
 from beit_adapt.files import published, read_json, write_json
 from beit_adapt.pictures import coloured, save_sheet
 from beit_adapt.settings import DemoSettings
+from beit_adapt.training.run_folder import stored_settings
 
 PICTURED_SCENES = 4
 SEGMENTERS = {"source_only": "source only", "cdac": "adapted"}
@@ -54,8 +56,16 @@ def _save_picture(out: Path) -> None:
     save_sheet(out / "predictions.png", captions, rows, "Drawn scenes, not photographs")
 
 
+def _require_own_folder(out: Path, seed: int) -> None:
+    if any(out.glob("[!.]*")) and not (out / "data" / "objects" / "dusk.txt").exists():
+        raise UserError(f"--out: {out} holds files that are not a demo's. Choose another folder.")
+    if (earlier := stored_settings(out / "tokenizer").get("train.seed", seed)) != seed:
+        raise UserError(f"--out: {out} holds a demo with --seed {earlier}. Choose another folder.")
+
+
 def run(settings: DemoSettings) -> None:
     started, out = time.monotonic(), settings.out
+    _require_own_folder(out, settings.seed)
     if not (out / "data").exists():
         with published(out / "data") as draft:
             draw_world(draft, settings.seed)
@@ -73,9 +83,12 @@ def run(settings: DemoSettings) -> None:
     ]
     rows = [[title, percent(value), against, percent(base)] for _, title, value, against, base in figures]
     show_table(
-        f"\nThe demo took {duration(time.monotonic() - started)}.", ["figure", "result", "against", "baseline"], rows
+        f"\nThis command took {duration(time.monotonic() - started)}.",
+        ["figure", "result", "against", "baseline"],
+        rows,
     )
     baselines = {key: base for key, _, _, _, base in figures}
     write_json(out / "results.json", {key: value for key, _, value, _, _ in figures} | {"baselines": baselines})
     say("The data is drawn, so these figures show that each stage learns, and say nothing about real images.")
-    say(f"Predictions: {out / 'predictions.png'}")
+    say(f"Look at {out / 'predictions.png'}, and at each stage's report, such as {out / 'cdac' / 'report.html'}.")
+    say("For your own images, see docs/own-data.md.")

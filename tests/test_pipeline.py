@@ -17,6 +17,13 @@ def test_the_demo_learns_at_every_stage(tmp_path, capsys):
     assert found["miou"] > baselines["miou"]
     assert "The data is drawn" in capsys.readouterr().out
     assert Image.open(tmp_path / "predictions.png").width > 1000
+    assert "a demo with --seed 0" in refusal("demo --seed 1 --out", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["results.json", "data"])
+def test_the_demo_leaves_other_files_alone(name, tmp_path):
+    (tmp_path / name).touch()
+    assert "not a demo's" in refusal("demo --out", tmp_path)
 
 
 def test_the_bridge_continues_pretraining_on_both_domains_and_adapts_from_it(trainers, tokenizer, world, tmp_path):
