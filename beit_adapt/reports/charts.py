@@ -38,7 +38,8 @@ def line_chart(caption: str, lines: Mapping[str, Points], **options: Any) -> Pic
     for index, points in enumerate(lines.values()):
         if points:
             x, y = np.array([part.mean(0) for part in np.array_split(np.array(points), min(MAX_POINTS, len(points)))]).T
-            axes.plot(x, y, color=colour_of(index), linewidth=1.3, marker="." if len(x) < 20 else "")
+            axes.plot(x, y, color=colour_of(index), linewidth=1.3, marker="." if np.isfinite(y).sum() < 20 else "")
+            axes.update_datalim(np.c_[x, x], updatey=False)  # or a gap at the end would not show
     return _picture(caption, axes, [name if points else "" for name, points in lines.items()])
 
 

@@ -30,7 +30,8 @@ def _read(name: str, folder: Path) -> Record:
     latest: dict[str, Any] = next((line for line in reversed(log) if "loss" not in line), {})
     final = stored_results(folder) or latest
     same_split = [line for line in log if line.get("split") in (None, final.get("split"))]  # --val may have changed
-    return Record(name, folder, stored_settings(folder), same_split, final)
+    once_each = {(line["step"], "loss" in line): line for line in same_split}  # a finished run may be evaluated again
+    return Record(name, folder, stored_settings(folder), list(once_each.values()), final)
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

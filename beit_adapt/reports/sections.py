@@ -1,5 +1,6 @@
 """A report's sections. Each shows whatever the records hold for it, side by side."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,19 +39,26 @@ def figures(records: Records) -> Section:
 
 
 def _series(lines: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, list[tuple[int, float]]]:
+    """A value that was not finite is logged as None, and leaves a gap."""
     series = defaultdict(list)
     for step, values in lines:
         for name, value in values.items():
-            if isinstance(value, float):
+            if value is None or isinstance(value, float) or name == "skipped_steps":
                 series[name].append((step, value))
-    return series
+    if not any(count for _, count in series["skipped_steps"]):
+        del series["skipped_steps"]
+    return {
+        name: [(step, math.nan if value is None else value) for step, value in points]
+        for name, points in series.items()
+        if any(value is not None for _, value in points)
+    }
 
 
 def curves(records: Records) -> Section:
     series = {record.name: _series((line["step"], line) for line in record.log) for record in records}
     charts = [
         line_chart(name, {run: found.get(name, []) for run, found in series.items()}, xlabel="step")
-        for name in sorted(_union(series.values()), key=lambda name: name != "loss")
+        for name in sorted(_union(series.values()), key=lambda name: name not in ("loss", "skipped_steps"))
         if any(len(found.get(name, [])) > 1 for found in series.values())
     ]
     for record in records:
@@ -58,7 +66,7 @@ def curves(records: Records) -> Section:
             lines = [(line["step"], line[key]) for line in record.log if isinstance(line.get(key), dict)]
             if lines[1:]:
                 found, scale = _series(lines), "linear" if key == "iou" else "log"
-                classes = {name: found[name] for name in lines[0][1]}
+                classes = {name: found.get(name, []) for name in lines[0][1]}
                 charts.append(line_chart(record.titled(caption), classes, xlabel="step", yscale=scale))
     return Section("Curves", pictures=charts)
 

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 from sklearn.metrics import auc
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from beit_adapt.reports import sections
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.writing import write_report
 from beit_adapt.training import loop
@@ -43,6 +44,8 @@ def test_in_a_browser_the_report_stands_alone_and_names_stay_text(trainers, worl
         assert {"loss", "miou", "agreement", "IoU by class"} <= drawn.keys() and min(drawn.values()) > 300
         assert (alarms, page.locator("script, b").count()) == ([], 0)
         assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
+        page.set_viewport_size({"width": 375, "height": 700})
+        assert page.locator("table").first.bounding_box()["width"] < 375  # with the weights' checksum in it
 
 
 @pytest.mark.parametrize(
@@ -123,6 +126,17 @@ def test_rewinding_keeps_whole_lines_whatever_the_classes_are_called(tmp_path):
     )
     MetricsLog(tmp_path).rewind(5)
     assert read_log(tmp_path / "metrics.jsonl") == [{"step": 1, "iou": {"step": 2.0}}]
+
+
+def test_a_diverged_run_shows_a_gap_and_its_skipped_steps(tmp_path, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(sections, "line_chart", lambda name, lines, **_: drawn.update({name: lines[""]}))
+    lines = [{"step": 1, "loss": 1.0, "skipped_steps": 0}, {"step": 2, "loss": None, "skipped_steps": 1}]
+    lines += [{"step": 2, "acc": 50.0, "auroc": None}] * 2  # evaluated again, which makes no curve
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "results.json").write_text("{}")
+    sections.curves(read_records([tmp_path]))
+    np.testing.assert_equal(drawn, {"loss": [(1, 1.0), (2, np.nan)], "skipped_steps": [(1, 0), (2, 1)]})
 
 
 def test_a_curve_keeps_to_one_validation_set(tmp_path):
