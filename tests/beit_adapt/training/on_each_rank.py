@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from beit_adapt import ranks
@@ -26,7 +27,7 @@ def unreachable():
     raise UserError("The shard could not be fetched.")
 
 
-def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False, taped=False):
+def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False, replays=False):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
@@ -40,7 +41,7 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
         take_step(trainer, engine, phase, batches)
         if trainer.step not in (stop_at, fail_at, trainer.task.steps):
             return
-        assert not taped or trainer.replay.graph
+        assert not replays or trainer.replay.graph
         modules = trainer.task.modules().items()
         tensors = {
             f"{part}/{name}": value.contiguous()
@@ -51,7 +52,7 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
 
     Trainer.take_step, Trainer.report = observed, report if reports else lambda *_, **__: None
     with suppress(Stopped if fail_at is None else UserError), pytest.MonkeyPatch.context() as monkeypatch:
-        if taped:
+        if replays and not torch.cuda.is_available():
             use_tapes(monkeypatch)
         run_command(arguments)
 

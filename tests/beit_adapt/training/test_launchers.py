@@ -92,7 +92,7 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     for name, flags in COMBINATIONS.items():
         job(name, trainers["uda"], FP32, flags, stop_at=1)
         job(name, trainers["uda"], FP32, flags)
-    job("replayed", trainers["uda"], FP32, "--train.cuda_graphs true", taped=True)
+    job("replayed", trainers["uda"], FP32, "--train.cuda_graphs true", replays=True)
     job("tokens", "tokens", trainers["pretrain"][1:], "--views 1")
     job("no_thing", trainers["uda"], only_sky=True)
     for name, lengths in {"uneven": (5, 7, 1), "single": (13,)}.items():
