@@ -88,9 +88,9 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
     first = median_seconds(work, 1)  # with any compiling
     with workload.countable():
         costs = count_costs(work, device)
-    for _ in range(STEPS_TO_RECORD if device.type == "cuda" else 0):
-        work()
     if device.type == "cuda":
+        for _ in range(STEPS_TO_RECORD):
+            work()
         torch.cuda.reset_peak_memory_stats()
     seconds = median_seconds(work, max(1, repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
     return {"seconds": seconds, "first_seconds": first, "peak_gb": peak_memory(device) / 1e9} | costs

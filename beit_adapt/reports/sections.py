@@ -43,10 +43,8 @@ def _series(lines: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, list[tuple
     series = defaultdict(list)
     for step, values in lines:
         for name, value in values.items():
-            if value is None or isinstance(value, float) or name == "skipped_steps":
+            if value is None or isinstance(value, float):
                 series[name].append((step, value))
-    if not any(count for _, count in series["skipped_steps"]):
-        del series["skipped_steps"]
     return {
         name: [(step, math.nan if value is None else value) for step, value in points]
         for name, points in series.items()
@@ -54,8 +52,15 @@ def _series(lines: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, list[tuple
     }
 
 
+def _logged_series(log: list[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]:
+    """Of the whole numbers, only skipped steps make a curve, and only where there are some."""
+    skipped = [(line["step"], line["skipped_steps"]) for line in log if "skipped_steps" in line]
+    series = _series((line["step"], line) for line in log)
+    return series | {"skipped_steps": skipped} if any(count for _, count in skipped) else series
+
+
 def curves(records: Records) -> Section:
-    series = {record.name: _series((line["step"], line) for line in record.log) for record in records}
+    series = {record.name: _logged_series(record.log) for record in records}
     charts = [
         line_chart(name, {run: found.get(name, []) for run, found in series.items()}, xlabel="step")
         for name in sorted(_union(series.values()), key=lambda name: name not in ("loss", "skipped_steps"))
