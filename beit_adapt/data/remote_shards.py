@@ -20,6 +20,26 @@ from beit_adapt.files import cache_folder, digest, file_stamp, published
 
 DEFAULT_CACHE_GB = 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
+CURL_FAULTS = {
+    "6": "its host is not known",
+    "7": "its host takes no connection on that port",
+    "18": "the connection broke",
+    "22": "the server has no such file, or refuses it",
+    "28": "the server did not answer in time",
+    "60": "the server's certificate is not trusted",
+}
+
+
+def _in_words(error: Exception) -> str:
+    """webdataset's message is the command as Python prints it, and its exit status."""
+    if not (status := re.search(r": exit (\d+) \(read\)", str(error))):
+        return str(error)
+    is_curl = str(error).startswith("((['curl'")
+    return (
+        CURL_FAULTS[status[1]]
+        if is_curl and status[1] in CURL_FAULTS
+        else f"the download ended with status {status[1]}"
+    )
 
 
 class RemoteShards(Shards):
@@ -32,7 +52,8 @@ class RemoteShards(Shards):
                 info = json.loads(stream.read())
             listed = pick_split(info, split, url)
         except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"{url} did not serve a valid {INFO_FILE}, which lists the shards: {error}") from None
+            cause = _in_words(error)
+            raise UserError(f"{url} did not serve a valid {INFO_FILE}, which lists the shards: {cause}") from None
         # The names come from the server, and end up in the user's `pipe:` command.
         if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
             raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
@@ -56,8 +77,8 @@ class RemoteShards(Shards):
                     self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
                 return
             except (OSError, UserError) as error:
-                cause = error
-                print(f"A try to fetch {name} failed: {error}", file=sys.stderr)  # from any rank's loader
+                cause = _in_words(error)
+                print(f"A try to fetch {name} failed: {cause}", file=sys.stderr)  # from any rank's loader
         raise UserError(f"{name} could not be fetched from {self.address} in {len(RETRY_PAUSES)} tries: {cause}")
 
     def open_shard(self, shard: int) -> BinaryIO:

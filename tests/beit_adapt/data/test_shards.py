@@ -171,8 +171,10 @@ def test_shards_stream_from_a_url_within_the_cache_limit(shards, tmp_path, monke
         assert not list(tmp_path.glob("shards/*.tar"))
         assert contents(remote) == contents(open_images(str(shards)))
         assert len(list(tmp_path.glob("shards/*.tar"))) == 1
-        with pytest.raises(UserError, match=r"did not serve a valid _info\.json"):
+        with pytest.raises(UserError, match=r"did not serve a valid _info\.json.*: the server has no such file"):
             open_images(f"{url}/elsewhere")
+    with pytest.raises(UserError, match=r": the download ended with status 7$"):
+        open_images("pipe:exit 7 # {}")
 
 
 def test_a_failed_download_is_tried_again(shards, tmp_path, monkeypatch):
