@@ -71,9 +71,12 @@ def _vit_config(tensors: Tensors, stated: Stated) -> ViTConfig:
 
 
 def _class_names(count: int, stated: Stated) -> tuple[str, ...]:
-    labels = stated.label_names or [stated.id2label.get(index, "") for index in range(count)]
+    """timm's mapping may leave out unused classes, which then go by their numbers."""
+    if isinstance(stated.label_names, dict) and stated.label_names:
+        return tuple(stated.label_names.get(index, str(index)) for index in range(count))
+    labels = tuple(map(str, stated.label_names or (stated.id2label.get(index, "") for index in range(count))))
     if all(labels) and labels[0] != "LABEL_0":
-        return tuple(labels)
+        return labels
     return imagenet_wnids() if count == 1000 else tuple(str(index) for index in range(count))
 
 

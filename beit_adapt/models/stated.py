@@ -57,7 +57,7 @@ class Stated(BaseModel):
     model_type: str = ""
     global_pool: str = ""
     crop_pct: PositiveFloat | None = None
-    label_names: tuple[str, ...] | None = None
+    label_names: tuple[str, ...] | dict[int, str] = ()
     id2label: dict[int, str] = {}
     unknown_class: bool = False
     mean: Annotated[Colours | None, BeforeValidator(_for_each_colour), _under("image_mean", "mean")] = None

@@ -42,6 +42,15 @@ def test_timms_heads_come_from_its_architecture(options, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "names"), [(["a", "b", "c"], ("a", "b", "c")), ({2: "c", 0: "a"}, ("a", "1", "c"))], ids=["list", "gaps"]
+)
+def test_timms_class_names_are_kept(given, names, tmp_path):
+    theirs, options = timm_model(num_classes=3), {"depth": 1, "img_size": 32}
+    save_for_hf(theirs, tmp_path, model_config={"label_names": given}, model_args=options, safe_serialization=True)
+    assert load_model(tmp_path).class_names == names
+
+
+@pytest.mark.parametrize(
     "options", [{"global_pool": "max"}, {"fc_norm": True}, {"global_pool": "avg", "fc_norm": False}]
 )
 def test_a_head_that_pools_in_another_way_is_dropped(options, tmp_path):
