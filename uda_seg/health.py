@@ -20,9 +20,11 @@ def health_terms(pseudo: PseudoLabels, mixed_logits: Tensor, from_source: Tensor
     labels, confident, on_target = F.interpolate(layers, mixed_logits.shape[-2:], mode="nearest").unbind(1)
     shares = torch.zeros(mixed_logits.shape[1], device=labels.device)
     shares.index_add_(0, labels.flatten().long(), torch.ones_like(labels, dtype=shares.dtype).flatten())
+    peaks, predicted = mixed_logits.max(1)
+    agrees = (predicted == labels) & peaks.isfinite()  # diverged networks would agree on the first class
     return {
         "confident_share": confident.float().mean(),
-        "agreement": ((mixed_logits.argmax(1) == labels) * on_target).sum() / on_target.sum().clamp(min=1),
+        "agreement": (agrees * on_target).sum() / on_target.sum().clamp(min=1),
         "pseudo_label_shares": shares / labels.numel(),
     }
 

@@ -10,10 +10,11 @@ from tests.support import assert_identical, cli, last_state, metrics, noise, ref
 from uda_seg import label_statistics
 from uda_seg.crops import Cropper
 from uda_seg.domains import Domains
-from uda_seg.health import CollapseWatch
+from uda_seg.health import CollapseWatch, health_terms
 from uda_seg.layouts import ImageSplit
 from uda_seg.masks import Coding
 from uda_seg.rare_classes import RareClassSampler, class_weights
+from uda_seg.teacher import PseudoLabels
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -128,6 +129,14 @@ def test_a_collapse_is_visible_without_target_labels(segmenter, capsys):
         watch.observe([1, 0, 0], confident_share=0.6)
     (warning,) = capsys.readouterr().out.splitlines()
     assert "'train' has collapsed" in warning
+
+
+@pytest.mark.parametrize(("logit", "agreement"), [(1.0, 1), (-1.0, 0), (torch.nan, 0)])
+def test_a_diverged_student_agrees_with_nothing(logit, agreement):
+    labels, logits = torch.zeros(1, 4, 4, dtype=torch.long), torch.zeros(1, 2, 2, 2)
+    logits[:, 0] = logit
+    pseudo = PseudoLabels(labels, labels.float(), labels.bool(), [])
+    assert health_terms(pseudo, logits, from_source=labels.bool())["agreement"] == agreement
 
 
 def test_damaged_source_masks_are_named_though_never_drawn(trainers, world, tmp_path, capsys):
