@@ -11,7 +11,7 @@ from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import require_finite
 from beit_adapt.hardware import pick_workers
-from beit_adapt.models.architectures import ViTConfig
+from beit_adapt.models.architectures import Size, ViTConfig
 from beit_adapt.models.networks import Classifier
 from openset_eval.lists import Targets
 from openset_eval.settings import VisdaSettings
@@ -20,6 +20,9 @@ BORDER = 2
 RED = [255, 0, 0]
 BATCHES_PER_CHECK = 100  # each check waits for the GPU
 
+Reader = Callable[[int], Tensor]
+"""An image's pixels, by its index."""
+
 
 class View(NamedTuple):
     """The usual centre crop, at `scale` times the model's resolution."""
@@ -27,18 +30,20 @@ class View(NamedTuple):
     scale: float = 1.0
     mirrored: bool = False
 
-    def __call__(self, pixels: Tensor, model: Classifier) -> Tensor:
+    def size(self, model: Classifier) -> Size:
         size, shape = model.config.image_size, model.config.architecture
         assert isinstance(shape, ViTConfig)
-        if self.scale != 1:
-            rows, columns = (max(1, round(self.scale * side / shape.patch_size)) for side in size)
-            size = rows * shape.patch_size, columns * shape.patch_size
-        crop = centre_crop(pixels, size, model.head_config.crop_ratio)
+        rows, columns = (max(1, round(self.scale * side / shape.patch_size)) for side in size)
+        return size if self.scale == 1 else (rows * shape.patch_size, columns * shape.patch_size)
+
+    def __call__(self, pixels: Tensor, model: Classifier) -> Tensor:
+        crop = centre_crop(pixels, self.size(model), model.head_config.crop_ratio)
         return crop.flip(2) if self.mirrored else crop
 
 
 PLAIN = (View(),)
-FOR_ADAPTATION = (*PLAIN, View(0.75), View(1.25, mirrored=True))
+SMALLER, MIRRORED = View(0.75), View(1.25, mirrored=True)
+FOR_ADAPTATION = (*PLAIN, SMALLER, MIRRORED)
 
 
 def target_image(targets: Targets, index: int) -> Tensor:
@@ -66,7 +71,7 @@ def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
 
 def feature_batches(
     model: Classifier,
-    image: Callable[[int], Tensor],
+    image: Reader,
     count: int,
     settings: VisdaSettings,
     title: str,
