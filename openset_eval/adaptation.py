@@ -1,4 +1,4 @@
-"""Label-free adaptation to the target: refit the class decision, self-train on it, and refit again.
+"""Label-free adaptation to the target: refit the class decision, and if asked, self-train on it and refit again.
 
 The source model stays as it is, and so does its unknown score.
 """

@@ -15,8 +15,8 @@ FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
 class AdaptSettings:
     """Label-free adaptation to the target images."""
 
-    epochs: Weight = 12
-    """Passes of self-training over the target's surest images. With 0, only the class decision is refitted."""
+    epochs: Weight = 0
+    """Passes of self-training over the target's surest images. 12 helps on large shifts, but can lose on small ones."""
     max_steps: Count = 2000
     """Self-training ends after this many steps of 16 images."""
     lr: Positive = 1e-5

@@ -14,7 +14,7 @@ HEAD = torch.eye(3), torch.zeros(3)
 
 @pytest.fixture
 def settings():
-    return settings_for("visda --model beit_tiny --list . --out unused --precision fp32")
+    return settings_for("visda --model beit_tiny --list . --out unused --precision fp32 --adaptation.epochs 12")
 
 
 def lessons_of(classes, sound=FOR_ADAPTATION):
@@ -72,7 +72,7 @@ def test_any_number_of_ranks_takes_the_same_steps(count, batch, batch_size, sett
 
 def test_a_ruined_student_has_no_say(classifier, world, tmp_path):
     command = "visda --adapt true --adaptation.min_images 1 --model", classifier, "--list", world / "objects/dusk.txt"
-    for name, flags in {"without": "--adaptation.epochs 0", "ruined": "--adaptation.lr 1"}.items():
+    for name, flags in {"without": "", "ruined": "--adaptation.epochs 12 --adaptation.lr 1"}.items():
         cli(*command, flags, "--out", tmp_path / name)
-    assert results(tmp_path / "without")["adaptation"]["used"]
+    assert results(tmp_path / "without")["adaptation"]["self_trained"] is False
     assert (tmp_path / "ruined/adapt_pred.txt").read_text() == (tmp_path / "without/adapt_pred.txt").read_text()

@@ -38,7 +38,8 @@ from tests.support import (
 DRIVER = Path(__file__).with_name("on_each_rank.py")
 TRAINERS = ["tokenizer", "pretrain", "finetune", "uda"]
 FP32 = ["--train.precision", "fp32"]
-ADAPTING_VISDA = "visda --batch_size 7 --precision fp32 --adapt true --adaptation.min_images 1 --model"
+ADAPTING_VISDA = "visda --batch_size 7 --precision fp32 "
+ADAPTING_VISDA += "--adapt true --adaptation.min_images 1 --adaptation.epochs 6 --model"
 ENDLESS = "--train.steps 100000 --train.workers 1 --train.save_every 3"
 COMBINATIONS = {
     f"{backbone}_{method}_{hrda}_{mic}": f"--backbone {backbone} --method {method} --hrda {hrda} --mic.enabled {mic} "
