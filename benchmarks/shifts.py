@@ -7,10 +7,10 @@ import argparse
 import io
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageFilter, ImageOps
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
@@ -18,25 +18,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from beit_adapt import ranks
 from beit_adapt.cli import COMMANDS, exiting_on_errors
 from beit_adapt.console import console, show_table
 from beit_adapt.data.images import to_tensor
 from beit_adapt.data.pixels import to_image
 from beit_adapt.errors import UserError
 from beit_adapt.files import require_empty, write_json
-from beit_adapt.hardware import inferring, pick_device
+from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from openset_eval.adaptation import adapt
-from openset_eval.features import known_head, target_image
+from openset_eval.features import FOR_ADAPTATION, feature_batches, known_head, logits_of, target_image
 from openset_eval.lists import Targets, read_list
-from openset_eval.predictions import Predictions, predict
 from openset_eval.scores import FeatureScores
-from openset_eval.settings import AdaptSettings, VisdaSettings
+from openset_eval.settings import VisdaSettings
 from openset_eval.source_statistics import source_statistics
 
-FOLDS = 5
+FOLDS, DRAWS = 5, 30
 MIN_SIZE = 20  # a smaller draw may hold no known image
 Disturbance = Callable[[Image.Image], Image.Image]
 
@@ -64,8 +62,12 @@ DISTURBANCES: dict[str, Disturbance] = {
 }
 
 
-def disturbed(targets: Targets, disturb: Disturbance, part: np.ndarray, index: int) -> Tensor:
-    return to_tensor(disturb(to_image(target_image(targets, part[index]))))
+def features_of(model: Classifier, targets: Targets, disturb: Disturbance, settings: VisdaSettings) -> Tensor:
+    def image(index: int) -> Tensor:
+        return to_tensor(disturb(to_image(target_image(targets, index))))
+
+    batches = feature_batches(model, image, len(targets.paths), settings, "Scoring", FOR_ADAPTATION)
+    return torch.cat([part for _, part in batches])
 
 
 def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -74,42 +76,35 @@ def with_labels(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return cross_val_predict(probe, features, labels, cv=StratifiedKFold(FOLDS, shuffle=True, random_state=0))
 
 
-def accuracies(settings: VisdaSettings, disturbances: list[str], sizes: list[int], draws: int) -> dict[str, dict]:
+def accuracies(settings: VisdaSettings, disturbances: list[str], sizes: list[int]) -> dict[str, dict]:
     """For each disturbance: source only, adapted, and with labels. For each size: the gains on random parts."""
     if settings.list.is_dir() or (targets := read_list(settings.list, settings.root)).labels is None:
         raise UserError(f"--list: {settings.list} must be a list file with labels.")
     if not all(MIN_SIZE <= size <= len(targets.paths) for size in sizes):
         raise UserError(f"--sizes: each must be from {MIN_SIZE} to the list's {len(targets.paths)} images.")
     assert settings.source is not None
-    ranks.join(pick_device())
-    model, labels = load_kind(str(settings.model), Classifier), targets.labels
-    at_any_size = replace(settings, adaptation=replace(settings.adaptation, min_images=1))
-    known, everything, rng = labels < len(model.class_names), np.arange(len(labels)), np.random.default_rng(0)
+    model = load_kind(str(settings.model), Classifier)
+    classes, found = len(model.class_names), {}
+    known = targets.labels < classes
     with inferring(model, settings.precision):
-        scorer = FeatureScores(source_statistics(model, settings.source, settings), *known_head(model))
-
-    def accuracy(guesses: np.ndarray, part: np.ndarray) -> float:
-        return 100 * float((guesses == labels[part])[known[part]].mean())
-
-    def adapted(disturb: Disturbance, before: Predictions, part: np.ndarray, settings: VisdaSettings) -> float:
-        assert before.features is not None
-        given = before.features[part], before.classes[part], before.scores["mahalanobis"][part]
-        return accuracy(adapt(model, partial(disturbed, targets, disturb, part), *given, settings)[0], part)
-
-    found: dict[str, list[float]] = {}
+        head = known_head(model)
+        scorer = FeatureScores(source_statistics(model, settings.source, settings), *head)
+        shifted = {name: features_of(model, targets, DISTURBANCES[name], settings) for name in disturbances}
+        scores = {name: scorer(views[:, 0])["mahalanobis"].cpu().numpy() for name, views in shifted.items()}
     gains: dict[int, list[float]] = {size: [] for size in sizes}
-    for name in disturbances:
-        image = partial(disturbed, targets, disturb := DISTURBANCES[name], everything)
-        with inferring(model, settings.precision):
-            before = predict(model, image, len(labels), at_any_size, scorer)
-        assert before.features is not None
-        probed = with_labels(before.features[known, 0].float().numpy(), labels[known])
-        after = adapted(disturb, before, everything, settings)
-        found[name] = [accuracy(before.classes, everything), after, accuracy(probed, everything[known])]
-        for size in sizes * draws:
-            part = np.sort(rng.permutation(len(labels))[:size])
+    rng, at_any_size = np.random.default_rng(0), replace(settings.adaptation, min_images=1)
+    for name, views in shifted.items():
+        before = logits_of(model, features := views[:, 0])[:, :classes].argmax(1).cpu().numpy()
+        after, _ = adapt(views.half(), *head, before, scores[name], settings.adaptation)
+        truth = targets.labels[known]
+        guesses = before[known], after[known], with_labels(features.cpu().numpy()[known], truth)
+        found[name] = [100 * float((guess == truth).mean()) for guess in guesses]
+        for size in sizes * DRAWS:
+            part = np.sort(rng.permutation(len(before))[:size])
             with console.capture():
-                gains[size].append(adapted(disturb, before, part, at_any_size) - accuracy(before.classes[part], part))
+                after, _ = adapt(views[part].half(), *head, before[part], scores[name][part], at_any_size)
+            hits = [(guess == targets.labels[part])[known[part]].mean() for guess in (before[part], after)]
+            gains[size].append(100 * float(hits[1] - hits[0]))
     return {"acc": found, "gains": gains}
 
 
@@ -121,17 +116,12 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=DISTURBANCES, default=list(DISTURBANCES))
     parser.add_argument("--sizes", nargs="+", type=int, default=[], help="also adapt to random parts of these sizes")
-    parser.add_argument("--draws", type=int, default=30, help="parts of each size, for each model and disturbance")
-    parser.add_argument("--epochs", default=AdaptSettings.epochs, help="of self-training, as --adaptation.epochs")
     options = parser.parse_args(arguments)
-    if options.draws < 1:
-        parser.error("--draws must be at least 1")
     require_empty(options.out)
 
     flags = [f"--{name}={getattr(options, name)}" for name in ("source", "list", "out")]
-    flags += ["--adapt=true", f"--adaptation.epochs={options.epochs}"]
     settings = {model: COMMANDS["visda"].parse("visda", [*flags, f"--model={model}"]) for model in options.models}
-    runs = {model: accuracies(settings[model], options.only, options.sizes, options.draws) for model in settings}
+    runs = {model: accuracies(settings[model], options.only, options.sizes) for model in settings}
     write_json(options.out / "shifts.json", runs)
     means = {name: np.mean([run["acc"][name] for run in runs.values()], axis=0) for name in options.only}
     rows = [[name, *(f"{value:.1f}" for value in values)] for name, values in means.items()]

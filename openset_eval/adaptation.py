@@ -1,57 +1,161 @@
-"""Label-free adaptation to the target: refit the class decision, and if asked, self-train on it and refit again.
+"""Label-free adaptation: the class decision is refitted to how the target's own features cluster.
 
-The source model stays as it is, and so does its unknown score.
+The network stays frozen, so the unknown score is left as it is. Each image comes in several views.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from beit_adapt import ranks
 from beit_adapt.console import say
-from beit_adapt.hardware import inferring
-from beit_adapt.models.networks import Classifier
-from openset_eval.features import Reader, known_head
-from openset_eval.predictions import predict
-from openset_eval.refitting import refit
-from openset_eval.self_training import choose_lessons, self_trained
-from openset_eval.settings import VisdaSettings
+from openset_eval.scores import whitening
+from openset_eval.settings import AdaptSettings
+
+SHARPNESS = 3.0
+# The say in the decision of an image's neighbours, of its class's size, and of the head's bias in the target.
+NEIGHBOUR_SAY, SIZE_SAY, BIAS_SAY = 0.5, 0.3, 0.3
+# A prototype made of this many images' weight gets half of its say.
+HALF_TRUST_MASS = 1.0
+# In units of the mean variance between views. The more there is, the less `_steadied` changes the features.
+SHRINKAGE = 3.0
+MAX_GROUP = 50_000
+ROWS_AT_ONCE = 2048
+
+# Outside these bounds there is too little to learn from, or the result looks wrong, and it is not used.
+MIN_IMAGES_PER_CLASS = 5
+MAX_CONFIDENT_FLIPS = 0.1
+MIN_VARIETY = 0.8
+
+
+def _standardised(values: Tensor) -> Tensor:
+    """On one scale, however confident the model is."""
+    centred = values - values.mean(1, keepdim=True)
+    return centred / centred.std().clamp(min=1e-12)
+
+
+def _steadied(views: Tensor) -> Tensor:
+    """The views' mean, with less say for directions in which one image's views differ: those do not tell classes."""
+    means = views.mean(1)
+    deviations = (views - means[:, None]).flatten(0, 1)
+    scatter = deviations.T @ deviations
+    scatter /= scatter.diagonal().mean().clamp(min=1e-12)
+    scatter.diagonal().add_(SHRINKAGE)
+    return (means - means.mean(0)) @ whitening(scatter)
+
+
+def _neighbours(unit: Tensor, count: int) -> Tensor:
+    nearest = [(rows @ unit.T).topk(min(count + 1, len(unit))).indices for rows in unit.split(ROWS_AT_ONCE)]
+    return torch.cat(nearest)[:, 1:]  # the first is the image itself
+
+
+def _log_sizes(chances: Tensor, weights: Tensor) -> Tensor:
+    """Of the classes, shrunk to their mean by as much of their spread as chance explains."""
+    sizes, noise = weights @ chances, weights.square().sum() / chances.shape[1]
+    return (sizes.mean().lerp(sizes, (1 - noise / sizes.var()).clamp(min=0)) + 0.5).log()
+
+
+def _soft_k_means(
+    unit: Tensor, source: Tensor, neighbours: Tensor, familiarity: Tensor, voters: Tensor, settings: AdaptSettings
+) -> Tensor:
+    """Starts from the source logits and stays near them. Only the `voters` shape the prototypes."""
+    chances = (SHARPNESS * source).softmax(1)
+    for _ in range(settings.rounds):
+        votes = chances * (familiarity * voters)[:, None]  # (images, classes)
+        prototypes, masses = votes.T @ unit, votes.sum(0)
+        # Each image is compared with prototypes that leave it out, so that it cannot confirm itself.
+        overlap = unit @ prototypes.T
+        lengths = (prototypes.square().sum(1) - 2 * votes * overlap + votes.square()).clamp(min=1e-12).sqrt()
+        others = (masses - votes).clamp(min=0)
+        trust = settings.prototype_share * others / (others + HALF_TRUST_MASS)
+        # The head's bias is its mean logits when all classes count alike, however common each is.
+        evenly = F.normalize(votes @ (1 / (masses + HALF_TRUST_MASS)), p=1, dim=0)
+        logits = (source - BIAS_SAY * evenly @ source).lerp(_standardised((overlap - votes) / lengths), trust)
+        logits += NEIGHBOUR_SAY * F.embedding_bag(neighbours, chances, mode="mean")
+        logits += SIZE_SAY * _log_sizes(chances, familiarity)  # or rare classes would eat into the common ones
+        chances = (SHARPNESS * logits).softmax(1)
+    return chances.argmax(1)
+
+
+def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: AdaptSettings) -> Tensor:
+    """Two halves of the target each fit their own prototypes, and overrule the `logits` only where both agree.
+
+    A real shift moves both alike. Sampling noise, which would only harm a model that already fits, does not.
+    """
+    unit = F.normalize(features)
+    unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
+    strangeness = unknown_scores.argsort(stable=True).argsort()
+    familiarity = (1 - strangeness / len(unit)) ** 3
+    neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
+    first, second = (
+        _soft_k_means(unit, source, neighbours, familiarity, strangeness % 2 == half, settings) for half in (0, 1)
+    )
+    return torch.where(first == second, first, logits.argmax(1))
+
+
+def _variety(classes: Tensor) -> float:
+    """The effective number of classes in use."""
+    shares = classes.unique(return_counts=True)[1].double() / len(classes)
+    return math.exp(-(shares * shares.log()).sum())
+
+
+def _overturns(before: Tensor, after: Tensor, confident: Tensor) -> bool:
+    return bool((before != after)[confident].sum() > MAX_CONFIDENT_FLIPS * confident.sum())
+
+
+def _adapt_group(
+    views: Tensor, weight: Tensor, bias: Tensor, unknown_scores: Tensor, settings: AdaptSettings
+) -> tuple[Tensor, Tensor]:
+    """The adapted classes, and which images the source model was sure of."""
+    logits = F.linear(views, weight, bias)  # (images, views, classes)
+    classes, margins = logits.argmax(2), -logits[:, 0].topk(2).values.diff()[:, 0]
+    confident = (margins >= margins.median()) & (unknown_scores <= unknown_scores.median())
+    # A model may fail at another scale, or its classes may change in a mirror.
+    sound = [view for view in range(views.shape[1]) if not _overturns(classes[:, 0], classes[:, view], confident)]
+    return _refit(_steadied(views[:, sound]), logits[:, sound].mean(1), unknown_scores, settings), confident
+
+
+def _objection(before: Tensor, after: Tensor, confident: Tensor) -> str | None:
+    if _overturns(before, after, confident):
+        return "it overturned predictions that the source model was sure of"
+    if _variety(after) < MIN_VARIETY * _variety(before):
+        return "it crowded the images into fewer classes"
+    return None
 
 
 def adapt(
-    model: Classifier,
-    image: Reader,
     views: Tensor,
+    weight: Tensor,
+    bias: Tensor,
     classes: np.ndarray,
     unknown_scores: np.ndarray,
-    settings: VisdaSettings,
+    settings: AdaptSettings,
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """The adapted classes, and an account of what happened. `views` and `classes` come from `predict`."""
-    head = known_head(model)
+    """The adapted classes, and an account of what happened.
 
-    def refitted(features: Tensor) -> tuple[np.ndarray, str | None]:
-        return ranks.from_first(lambda: refit(features, *head, classes, unknown_scores, settings.adaptation))
-
-    adapted, objection = refitted(views)
+    `views` are (images, views, width) features, the plain view first. `weight` and `bias` are the known classes' head.
+    """
+    before = torch.from_numpy(classes)
+    after, confident = before.clone(), torch.zeros(len(before), dtype=torch.bool)
+    objection: str | None
+    if len(before) < settings.min_images:
+        objection = f"the target has under {settings.min_images} images (--adaptation.min_images)"
+    elif len(before) < MIN_IMAGES_PER_CLASS * _variety(before):
+        objection = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
+    else:
+        # Random groups of bounded size keep time and memory linear in the target.
+        shuffled = np.random.default_rng(0).permutation(len(before))
+        for group in np.array_split(shuffled, math.ceil(len(before) / MAX_GROUP)):
+            scores = torch.from_numpy(unknown_scores[group]).to(weight.device)
+            found = _adapt_group(views[group].to(weight), weight, bias, scores, settings)
+            after[group], confident[group] = (part.cpu() for part in found)
+        objection = _objection(before, after, confident)
     if objection:
         say(f"Adaptation was not used, because {objection}. The adapted predictions are the source model's.")
         return classes, {"used": False, "reason": objection}
-
-    self_training_counts = False
-    if settings.adaptation.epochs:
-        lessons = ranks.from_first(lambda: choose_lessons(views, *head, adapted, unknown_scores))
-        student = self_trained(model, image, lessons, settings)
-        with inferring(student, settings.precision):
-            learnt = predict(student, image, len(classes), settings).features
-        assert learnt is not None
-        # Alone, the student loses where the source model was already good. As further views it only gets a say.
-        improved, objection = refitted(torch.cat([views, learnt], dim=1))
-        if objection:
-            say(f"Self-training was not used, because {objection}.")
-        else:
-            adapted, self_training_counts = improved, True
-    changed = int((classes != adapted).sum())
-    say(f"Adaptation changed {changed:,} of {len(classes):,} predictions.")
-    return adapted, {"used": True, "self_trained": self_training_counts, "changed": changed}
+    changed = int((before != after).sum())
+    say(f"Adaptation changed {changed:,} of {len(before):,} predictions.")
+    return after.numpy(), {"used": True, "changed": changed}

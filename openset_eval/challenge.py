@@ -1,7 +1,6 @@
 """`beit-adapt visda`: from a model or from submission files to the leaderboard's figures."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import keep_other_results, write_results
 from beit_adapt.training.run_folder import stored_results
 from openset_eval.adaptation import adapt
-from openset_eval.features import known_head, target_image
+from openset_eval.features import known_head
 from openset_eval.folders import read_folder
 from openset_eval.lists import Targets, read_list, require_class_numbers
 from openset_eval.metrics import score_curves, score_submission, separation
@@ -103,16 +102,16 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
     if listed is not None and settings.known_classes is None:
         require_class_numbers(listed, model.class_names, settings.list)
     targets = listed or read_folder(settings.list, model.class_names, settings.all_unknown)
-    image = partial(target_image, replace(targets, labels=None))  # all that prediction and adaptation get to see
+    images = replace(targets, labels=None)  # all that prediction and adaptation get to see
 
     results: dict[str, Any] = {"known_classes": known, "class_names": model.class_names, "score": score}
     with inferring(model, settings.precision):
+        head = known_head(model)
         source = None if settings.source is None else source_statistics(model, settings.source, settings)
-        feature_scores = source and FeatureScores(source, *known_head(model))
-        before = predict(model, image, len(targets.paths), settings, feature_scores)
+        before = predict(model, images, settings, source and FeatureScores(source, *head))
     submissions = {"source_only": Submission(before.classes, before.scores[score])}
     if before.features is not None:
-        classes, results["adaptation"] = adapt(model, image, before.features, *submissions["source_only"], settings)
+        classes, results["adaptation"] = adapt(before.features, *head, *submissions["source_only"], settings.adaptation)
         submissions["adapted"] = Submission(classes, before.scores[score])
 
     def finish() -> None:

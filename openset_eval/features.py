@@ -11,7 +11,7 @@ from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import require_finite
 from beit_adapt.hardware import pick_workers
-from beit_adapt.models.architectures import Size, ViTConfig
+from beit_adapt.models.architectures import ViTConfig
 from beit_adapt.models.networks import Classifier
 from openset_eval.lists import Targets
 from openset_eval.settings import VisdaSettings
@@ -20,9 +20,6 @@ BORDER = 2
 RED = [255, 0, 0]
 BATCHES_PER_CHECK = 100  # each check waits for the GPU
 
-Reader = Callable[[int], Tensor]
-"""An image's pixels, by its index."""
-
 
 class View(NamedTuple):
     """The usual centre crop, at `scale` times the model's resolution."""
@@ -30,20 +27,18 @@ class View(NamedTuple):
     scale: float = 1.0
     mirrored: bool = False
 
-    def size(self, model: Classifier) -> Size:
+    def __call__(self, pixels: Tensor, model: Classifier) -> Tensor:
         size, shape = model.config.image_size, model.config.architecture
         assert isinstance(shape, ViTConfig)
-        rows, columns = (max(1, round(self.scale * side / shape.patch_size)) for side in size)
-        return size if self.scale == 1 else (rows * shape.patch_size, columns * shape.patch_size)
-
-    def __call__(self, pixels: Tensor, model: Classifier) -> Tensor:
-        crop = centre_crop(pixels, self.size(model), model.head_config.crop_ratio)
+        if self.scale != 1:
+            rows, columns = (max(1, round(self.scale * side / shape.patch_size)) for side in size)
+            size = rows * shape.patch_size, columns * shape.patch_size
+        crop = centre_crop(pixels, size, model.head_config.crop_ratio)
         return crop.flip(2) if self.mirrored else crop
 
 
 PLAIN = (View(),)
-SMALLER, MIRRORED = View(0.75), View(1.25, mirrored=True)
-FOR_ADAPTATION = (*PLAIN, SMALLER, MIRRORED)
+FOR_ADAPTATION = (*PLAIN, View(0.75), View(1.25, mirrored=True))
 
 
 def target_image(targets: Targets, index: int) -> Tensor:
@@ -71,7 +66,7 @@ def known_head(model: Classifier) -> tuple[Tensor, Tensor]:
 
 def feature_batches(
     model: Classifier,
-    image: Reader,
+    image: Callable[[int], Tensor],
     count: int,
     settings: VisdaSettings,
     title: str,

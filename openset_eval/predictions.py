@@ -1,6 +1,7 @@
 """A model's class and unknown scores for every target image."""
 
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from beit_adapt import ranks
 from beit_adapt.models.networks import Classifier
-from openset_eval.features import FOR_ADAPTATION, PLAIN, Reader, feature_batches, logits_of
+from openset_eval.features import FOR_ADAPTATION, PLAIN, feature_batches, logits_of, target_image
+from openset_eval.lists import Targets
 from openset_eval.scores import FeatureScores, logit_scores
 from openset_eval.settings import VisdaSettings
 
@@ -23,11 +25,11 @@ class Predictions(NamedTuple):
 
 
 def predict(
-    model: Classifier, image: Reader, count: int, settings: VisdaSettings, feature_scores: FeatureScores | None = None
+    model: Classifier, targets: Targets, settings: VisdaSettings, feature_scores: FeatureScores | None = None
 ) -> Predictions:
-    known = len(model.class_names)
+    known, count = len(model.class_names), len(targets.paths)
     parts: dict[str, list[Tensor]] = defaultdict(list)
-    views = FOR_ADAPTATION if settings.adapt and count >= settings.adaptation.min_images else PLAIN
+    image, views = partial(target_image, targets), FOR_ADAPTATION if settings.adapt else PLAIN
     for indices, features in feature_batches(model, image, count, settings, "Scoring", views):
         logits = logits_of(model, plain := features[:, 0])
         values = logit_scores(logits, known) | (feature_scores(plain) if feature_scores else {})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from beit_adapt.checks import Count, DataAddress, Existing, ModelName, Positive, ResultsFolder, Share, Weight
+from beit_adapt.checks import Count, DataAddress, Existing, ModelName, ResultsFolder, Share
 from beit_adapt.errors import UserError
 from beit_adapt.settings import DeviceSettings
 
@@ -15,12 +15,6 @@ FeatureScore = Literal["knn", "vim", "mahalanobis", "relative_mahalanobis"]
 class AdaptSettings:
     """Label-free adaptation to the target images."""
 
-    epochs: Weight = 0
-    """Passes of self-training over the target's surest images. 12 helps on large shifts, but can lose on small ones."""
-    max_steps: Count = 2000
-    """Self-training ends after this many steps of 16 images."""
-    lr: Positive = 1e-5
-    """Self-training's peak learning rate."""
     rounds: Count = 3
     """Times that the target's class prototypes are refitted."""
     prototype_share: Share = 0.5

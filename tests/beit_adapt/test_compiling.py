@@ -25,7 +25,7 @@ def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, tr
 
     compile, leave = torch.compile, compiling.compiling
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    monkeypatch.setattr("beit_adapt.training.stepping.compiling", lambda on: counts.append(len(graphs)) or leave(on))
+    monkeypatch.setattr("beit_adapt.training.loop.compiling", lambda on: counts.append(len(graphs)) or leave(on))
     compiling.compiled.cache_clear()
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()

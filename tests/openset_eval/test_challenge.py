@@ -17,7 +17,7 @@ FILES = ("source_only_pred.txt", "adapt_pred.txt")
 @pytest.fixture
 def visda(classifier, world):
     data = "--root", world / "objects", "--source", world / "objects/day"
-    return ["visda", "--model", classifier, *data, "--adaptation.min_images", "1", "--adaptation.epochs", "4"]
+    return ["visda", "--model", classifier, *data, "--adaptation.min_images", "1"]
 
 
 def test_labels_change_no_prediction_and_the_files_score_the_same(visda, world, tmp_path):

@@ -38,8 +38,6 @@ from tests.support import (
 DRIVER = Path(__file__).with_name("on_each_rank.py")
 TRAINERS = ["tokenizer", "pretrain", "finetune", "uda"]
 FP32 = ["--train.precision", "fp32"]
-ADAPTING_VISDA = "visda --batch_size 7 --precision fp32 "
-ADAPTING_VISDA += "--adapt true --adaptation.min_images 1 --adaptation.epochs 6 --model"
 ENDLESS = "--train.steps 100000 --train.workers 1 --train.save_every 3"
 COMBINATIONS = {
     f"{backbone}_{method}_{hrda}_{mic}": f"--backbone {backbone} --method {method} --hrda {hrda} --mic.enabled {mic} "
@@ -113,7 +111,7 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
     job(
         "visda",
-        ADAPTING_VISDA,
+        "visda --batch_size 7 --model",
         classifier,
         "--list",
         world / "objects/dusk.txt",
@@ -221,7 +219,7 @@ def test_evaluation_on_two_ranks_counts_each_sample_once(two_nodes, trainers, cl
     assert on_two == pytest.approx(results(two_nodes / "finetune_continued"))
 
     cli(
-        ADAPTING_VISDA,
+        "visda --batch_size 7 --model",
         classifier,
         "--list",
         world / "objects/dusk.txt",
@@ -232,9 +230,8 @@ def test_evaluation_on_two_ranks_counts_each_sample_once(two_nodes, trainers, cl
     )
     assert all(
         results(tmp_path / "visda")[name] == pytest.approx(results(two_nodes / "visda")[name])
-        for name in ("acc", "auroc", "adaptation")
+        for name in ("acc", "auroc")
     )
-    assert results(two_nodes / "visda")["adaptation"]["self_trained"]
 
 
 def test_term_to_the_launcher_saves_and_leaves_no_process(trainers, tmp_path):

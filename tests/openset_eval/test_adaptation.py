@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from openset_eval import refitting
-from openset_eval.refitting import refit
+from openset_eval import adaptation
+from openset_eval.adaptation import adapt
 from openset_eval.settings import AdaptSettings
 
 
@@ -23,17 +23,17 @@ def shifted_clusters(classes, images, noise=1.4, shift=1.2):
 
 
 @pytest.mark.parametrize(("classes", "images"), [(5, 400), (200, 6000)])
-def test_refitting_mends_a_shifted_head(classes, images, monkeypatch):
-    monkeypatch.setattr(refitting, "MAX_GROUP", 3000)
+def test_adaptation_mends_a_shifted_head(classes, images, monkeypatch):
+    monkeypatch.setattr(adaptation, "MAX_GROUP", 3000)
     labels, inputs = shifted_clusters(classes, images)
-    after, objection = refit(*inputs, AdaptSettings())
-    assert not objection and (after == labels).mean() > (inputs[3] == labels).mean() + 0.03
+    after, account = adapt(*inputs, AdaptSettings())
+    assert account["used"] and (after == labels).mean() > (inputs[3] == labels).mean() + 0.03
 
 
 @pytest.mark.parametrize(("classes", "images"), [(200, 3000), (1000, 6000)])
-def test_refitting_spares_a_head_that_already_fits(classes, images):
+def test_adaptation_spares_a_head_that_already_fits(classes, images):
     labels, inputs = shifted_clusters(classes, images, noise=2.2, shift=0)
-    after, _ = refit(*inputs, AdaptSettings())
+    after, _ = adapt(*inputs, AdaptSettings())
     assert (after == labels).mean() > (inputs[3] == labels).mean() - 0.005
 
 
@@ -42,25 +42,25 @@ def test_rare_classes_do_not_eat_into_common_ones():
     centres = torch.eye(5, 64)
     features = centres[labels] + 0.45 * torch.randn(3000, 64)
     before = features[:, :5].argmax(1).numpy()  # the best head for classes of one size
-    after, _ = refit(
+    after, _ = adapt(
         features[:, None], centres, torch.zeros(5), before, np.random.default_rng(0).random(3000), AdaptSettings()
     )
     assert (after == labels).mean() > (before == labels).mean()
 
 
 @pytest.mark.parametrize(("classes", "images", "reason"), [(100, 120, "under 5 images"), (3, 99, "under 100 images")])
-def test_refitting_steps_back_with_too_few_images(classes, images, reason):
+def test_adaptation_steps_back_with_too_few_images(classes, images, reason):
     _, inputs = shifted_clusters(classes, images)
-    after, objection = refit(*inputs, AdaptSettings())
-    assert np.array_equal(after, inputs[3]) and reason in objection
+    after, account = adapt(*inputs, AdaptSettings())
+    assert np.array_equal(after, inputs[3]) and reason in account["reason"]
 
 
-def test_refitting_steps_back_when_clusters_are_not_classes():
+def test_adaptation_steps_back_when_clusters_are_not_classes():
     labels, styles = torch.arange(600) % 3, torch.arange(600) // 200
     labels = torch.where(torch.rand(600) < 0.6, styles, labels)  # each style leans to one class
     features = torch.cat([torch.eye(3)[labels], 20 * torch.eye(3)[styles]], 1) + 0.05 * torch.randn(600, 6)
     scores = np.random.default_rng(0).random(600)
-    after, _ = refit(features[:, None], torch.eye(3, 6), torch.zeros(3), labels.numpy(), scores, AdaptSettings())
+    after, _ = adapt(features[:, None], torch.eye(3, 6), torch.zeros(3), labels.numpy(), scores, AdaptSettings())
     assert np.array_equal(after, labels)
 
 
@@ -70,7 +70,7 @@ def test_what_differs_between_views_loses_its_say():
     looks = 30 * (torch.randn(1000, 1, 2) + 0.1 * torch.randn(1000, 3, 2))
     views, weight = torch.cat([features.expand(-1, 3, -1), looks], dim=2), F.pad(weight, (0, 2))
     averaged, steadied = (
-        (refit(given, weight, *rest, AdaptSettings())[0] == labels).mean()
+        (adapt(given, weight, *rest, AdaptSettings())[0] == labels).mean()
         for given in (views.mean(1, keepdim=True), views)
     )
     assert steadied > averaged + 0.03
@@ -79,5 +79,5 @@ def test_what_differs_between_views_loses_its_say():
 def test_a_view_that_changes_the_classes_is_left_out():
     _, (features, *rest) = shifted_clusters(5, 400)
     mirrored = features.roll(1, 0)  # each image looks like one of the next class
-    alone, beside = (refit(torch.cat(views, 1), *rest, AdaptSettings()) for views in ([features], [features, mirrored]))
-    assert (beside[0] != rest[2]).any() and np.array_equal(alone[0], beside[0])
+    alone, beside = (adapt(torch.cat(views, 1), *rest, AdaptSettings()) for views in ([features], [features, mirrored]))
+    assert beside[1]["changed"] and np.array_equal(alone[0], beside[0])
