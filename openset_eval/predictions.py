@@ -29,7 +29,8 @@ def predict(
 ) -> Predictions:
     known, count = len(model.class_names), len(targets.paths)
     parts: dict[str, list[Tensor]] = defaultdict(list)
-    image, views = partial(target_image, targets), FOR_ADAPTATION if settings.adapt else PLAIN
+    may_adapt = settings.adapt and count >= settings.adaptation.min_images
+    image, views = partial(target_image, targets), FOR_ADAPTATION if may_adapt else PLAIN
     for indices, features in feature_batches(model, image, count, settings, "Scoring", views):
         logits = logits_of(model, plain := features[:, 0])
         values = logit_scores(logits, known) | (feature_scores(plain) if feature_scores else {})

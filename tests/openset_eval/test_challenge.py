@@ -58,6 +58,14 @@ def test_adapting_leaves_the_source_models_file_alone(visda, world, tmp_path):
     assert (tmp_path / "false" / FILES[0]).read_text() == (tmp_path / "true" / FILES[0]).read_text()
 
 
+def test_a_target_too_small_to_adapt_to_is_seen_once(classifier, world, tmp_path, monkeypatch):
+    embed, seen, listed = Classifier.embed, [], world / "objects/dusk.txt"
+    monkeypatch.setattr(Classifier, "embed", lambda model, images: seen.append(len(images)) or embed(model, images))
+    cli("visda --adapt true --model", classifier, "--list", listed, "--out", tmp_path)
+    assert sum(seen) == len(listed.read_text().splitlines())
+    assert "target has under 100 images" in results(tmp_path)["adaptation"]["reason"]
+
+
 @pytest.mark.parametrize("broken_batch", [0, 1])
 def test_features_that_are_not_finite_are_refused(broken_batch, classifier, world, tmp_path, monkeypatch):
     embed, numbers = Classifier.embed, count()
