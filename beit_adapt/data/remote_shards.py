@@ -34,12 +34,8 @@ def _in_words(error: Exception) -> str:
     """webdataset's message is the command as Python prints it, and its exit status."""
     if not (status := re.search(r": exit (\d+) \(read\)", str(error))):
         return str(error)
-    is_curl = str(error).startswith("((['curl'")
-    return (
-        CURL_FAULTS[status[1]]
-        if is_curl and status[1] in CURL_FAULTS
-        else f"the download ended with status {status[1]}"
-    )
+    faults = CURL_FAULTS if str(error).startswith("((['curl'") else {}
+    return faults.get(status[1], f"the download ended with status {status[1]}")
 
 
 class RemoteShards(Shards):

@@ -15,7 +15,7 @@ def has_kernels(q: Tensor) -> bool:
     return q.is_cuda and q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] in HEAD_WIDTHS
 
 
-def _launch(kernel: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+def _run_kernel(kernel: str, inputs: list[Tensor], results: list[Tensor]) -> None:
     """Programs own the first input's tokens and step through the second's."""
     from beit_adapt.models import bias_kernels  # Triton comes only with torch's GPU builds
 
@@ -26,9 +26,9 @@ def _launch(kernel: str, inputs: list[Tensor], results: list[Tensor]) -> None:
 
 # An operator, so that compiling keeps the call. `custom_op` would wrap each launch in much more Python.
 torch.library.define(OPERATOR, "(str kernel, Tensor[] inputs, Tensor(a!)[] results) -> ()")
-torch.library.impl(OPERATOR, "default", _launch)
+torch.library.impl(OPERATOR, "default", _run_kernel)
 torch.library.register_fake(OPERATOR, lambda *_: None)
-launch = torch.ops.beit_adapt.biased_attention.default
+_launch = torch.ops.beit_adapt.biased_attention.default
 
 
 def _padded(bias: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class BiasedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         out, log_sums = _empty_by_token(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-        launch("forward", [q, k, v, _padded(bias)], [out, log_sums])
+        _launch("forward", [q, k, v, _padded(bias)], [out, log_sums])
         ctx.save_for_backward(q, k, v, bias, out, log_sums)
         return out
 
@@ -56,6 +56,6 @@ class BiasedAttention(torch.autograd.Function):
         q, k, v, bias, out, log_sums = ctx.saved_tensors
         by_key, drifts = _padded(bias.mT), (out.float() * gradient).sum(3)
         of_k, of_v, of_logits = _empty_by_token(k), _empty_by_token(v), k.new_empty(*k.shape[:3], by_key.shape[3])
-        launch("backward", [k, q, v, by_key, gradient, log_sums, drifts], [of_k, of_v, of_logits])
+        _launch("backward", [k, q, v, by_key, gradient, log_sums, drifts], [of_k, of_v, of_logits])
         of_q, of_bias = of_logits.mT @ k * q.shape[3] ** -0.5, of_logits.sum(0, keepdim=True).mT
         return of_q[:, :, : q.shape[2]], of_k, of_v, of_bias[:, :, : q.shape[2]]

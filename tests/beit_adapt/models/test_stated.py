@@ -22,9 +22,11 @@ def timm_model(name="test_vit", **options):
     return randomized(timm.create_model(name, depth=1, img_size=32, **options))
 
 
-def saved_by_timm(folder, name="test_vit", **options):
+def saved_by_timm(folder, name="test_vit", model_config=None, **options):
     theirs = timm_model(name, **options)
-    save_for_hf(theirs, folder, model_args={"depth": 1, "img_size": 32} | options, safe_serialization=True)
+    save_for_hf(
+        theirs, folder, model_config, model_args={"depth": 1, "img_size": 32} | options, safe_serialization=True
+    )
     return theirs
 
 
@@ -45,8 +47,7 @@ def test_timms_heads_come_from_its_architecture(options, tmp_path):
     ("given", "names"), [(["a", "b", "c"], ("a", "b", "c")), ({2: "c", 0: "a"}, ("a", "1", "c"))], ids=["list", "gaps"]
 )
 def test_timms_class_names_are_kept(given, names, tmp_path):
-    theirs, options = timm_model(num_classes=3), {"depth": 1, "img_size": 32}
-    save_for_hf(theirs, tmp_path, model_config={"label_names": given}, model_args=options, safe_serialization=True)
+    saved_by_timm(tmp_path, model_config={"label_names": given}, num_classes=3)
     assert load_model(tmp_path).class_names == names
 
 
