@@ -59,8 +59,11 @@ def _save_picture(out: Path) -> None:
 def _require_own_folder(out: Path, seed: int) -> None:
     if any(out.glob("[!.]*")) and not (out / "data" / "objects" / "dusk.txt").exists():
         raise UserError(f"--out: {out} holds files that are not a demo's. Choose another folder.")
-    if (earlier := stored_settings(out / "tokenizer").get("train.seed", seed)) != seed:
+    first_stage = stored_settings(out / "tokenizer")
+    if (earlier := first_stage.get("train.seed", seed)) != seed:
         raise UserError(f"--out: {out} holds a demo with --seed {earlier}. Choose another folder.")
+    if (home := Path(first_stage.get("data", out / "shards")).parent) != out:
+        raise UserError(f"--out: {out} holds a demo that can only continue in {home}. Choose another folder.")
 
 
 def run(settings: DemoSettings) -> None:

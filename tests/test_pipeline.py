@@ -9,15 +9,16 @@ from tests.support import BIN, PATIENCE, cli, free_port, launched, metrics, refu
 
 
 def test_the_demo_learns_at_every_stage(tmp_path, capsys):
-    cli("demo --out", tmp_path)
-    found = results(tmp_path)
+    cli("demo --out", demo := tmp_path / "demo")
+    found = results(demo)
     baselines = found["baselines"]
     assert found["token_acc"] > baselines["token_acc"]
     assert found["acc"] >= 2 * baselines["acc"] and found["auroc"] > 70
     assert found["miou"] > baselines["miou"]
     assert "The data is drawn" in capsys.readouterr().out
-    assert Image.open(tmp_path / "predictions.png").width > 1000
-    assert "a demo with --seed 0" in refusal("demo --seed 1 --out", tmp_path)
+    assert Image.open(demo / "predictions.png").width > 1000
+    assert "a demo with --seed 0" in refusal("demo --seed 1 --out", demo)
+    assert f"can only continue in {demo}." in refusal("demo --out", demo.rename(tmp_path / "moved"))
 
 
 @pytest.mark.parametrize("name", ["results.json", "data"])
