@@ -26,7 +26,7 @@ from beit_adapt.training.loop import Trainer
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-PATIENCE = 240
+PATIENCE = 600  # seconds; it only catches a hang, so a slow, busy machine must stay well within it
 
 
 def words(*parts):
