@@ -9,6 +9,7 @@ import socket
 import sys
 import tarfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -145,7 +146,20 @@ def launched(*commands, **variables):
                     member.kill()
 
 
-def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM):
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM, message=None):
     """Sends this process a real signal during the given step."""
     take_step = Trainer.take_step
 
@@ -154,7 +168,10 @@ def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM):
             os.kill(os.getpid(), number)
         take_step(trainer, *rest)
 
-    with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"Stopped at step {step}, which was saved"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(Stopped, match=message or f"Stopped at step {step}, which was saved"),
+    ):
         patch.setattr(Trainer, "take_step", signalling)
         cli(*arguments)
 

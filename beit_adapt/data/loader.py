@@ -3,9 +3,12 @@
 import atexit
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from more_itertools import sliced
 from torch import Tensor
@@ -43,6 +46,17 @@ def _ignore_stop_signals(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+def _shut_down(items: Any) -> None:
+    """torch waits a while for each loader and then sends TERM, which one that is stuck in a download ignores."""
+    try:
+        items._shutdown_workers()
+    finally:
+        for stuck in (psutil.Process(worker.pid) for worker in items._workers if worker.is_alive()):
+            for process in [*stuck.children(recursive=True), stuck]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
 def _unchanged(item: Item) -> Item:
     return item
 
@@ -63,7 +77,7 @@ def load_each(
     items = iter(loader)
     # An exception in the consumer can leave this generator open. Python would then send the loaders TERM as it
     # exits, and wait for them for ever.
-    shut_down = getattr(items, "_shutdown_workers", lambda: None)
+    shut_down = partial(_shut_down, items) if loader.num_workers else lambda: None
     atexit.register(shut_down)
     try:
         for item in items:

@@ -76,7 +76,7 @@ class Trainer:
         for _ in range(self.train.micro_batches_per_rank(ranks.count())):
             try:
                 self.batch = self.batch if cause else next(batches)
-            except UserError as error:
+            except (UserError, Stopped) as error:
                 cause = str(error)
                 if not self.train.zero_stage or ranks.count() == 1:
                     break
@@ -108,21 +108,22 @@ class Trainer:
                 engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
                 saved = None
                 batches = self.batches.between(self.step, phase.stop)
-                with closing(batches), self.saving_on_faults(engine, phase):
+                with closing(batches), self.saving_on_faults(engine, phase, stop):
                     while self.step < phase.stop:
-                        self.take_step(engine, phase, batches)
+                        self.take_step(engine, phase, stop.watching(batches))
                         self.upkeep(engine, phase, progress, stop)
                         progress.advance()
 
     @contextmanager
-    def saving_on_faults(self, engine: Engine, phase: Phase) -> Iterator[None]:
+    def saving_on_faults(self, engine: Engine, phase: Phase, stop: StopRequest) -> Iterator[None]:
         try:
             yield
         except StepAbandoned as fault:
             if self.step > max(self.saved_step, phase.start):
                 self.save(engine)
             self.report("Stopped by a fault in the data", with_pictures=False)
-            raise UserError(f"{fault}\nThe same command continues the run from step {self.saved_step}.") from None
+            outcome = Stopped if ranks.on_any([bool(stop)])[0] else UserError
+            raise outcome(f"{fault}\nThe same command continues the run from step {self.saved_step}.") from None
 
     def upkeep(self, engine: Engine, phase: Phase, progress: Progress, stop: StopRequest) -> None:
         """Log, evaluate, save and stop, as each falls due. All ranks decide alike."""

@@ -8,10 +8,11 @@ from typing import Any
 
 import psutil
 
-from beit_adapt.data.loader import STOP_SIGNALS
+from beit_adapt.data.loader import STOP_SIGNALS, Batch
 from beit_adapt.errors import Stopped
 
 LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "ds", "torchrun", "torch.distributed.run")
+STALL_SECONDS = 5  # launchers leave 30 for the step and the save
 
 
 def _launchers() -> list[psutil.Process]:
@@ -43,11 +44,26 @@ class StopRequest:
     def listen(self) -> None:
         """Until now there was nothing to save, and signals ended the process at once."""
         self.previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        self.previous[signal.SIGALRM] = signal.signal(signal.SIGALRM, self._end_wait)
 
     def _note(self, number: int, frame: object) -> None:
         self.signalled = True
         if self.at_once:
             raise Stopped("Stopped during evaluation. The same command continues the run.")
+
+    def _end_wait(self, number: int, frame: object) -> None:
+        if self:
+            raise Stopped("Stopped while waiting for data.")
+
+    def watching(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A stop does not wait for a batch that has stalled. The alarm repeats, since cleaning up may stall too."""
+        while True:
+            signal.setitimer(signal.ITIMER_REAL, STALL_SECONDS, 1)
+            try:
+                batch = next(batches)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            yield batch
 
     @contextmanager
     def nothing_to_save(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from beit_adapt.cli import run_command
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.training.loop import Trainer
 from tests.beit_adapt.tape import use_tapes
+from tests.support import PATIENCE
 
 take_step, report = Trainer.take_step, Trainer.report
 
@@ -27,7 +29,14 @@ def unreachable():
     raise UserError("The shard could not be fetched.")
 
 
-def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, reports=False, replays=False):
+def stalled(position):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(PATIENCE)
+
+
+def run(
+    arguments, stop_at=None, spoil_at=None, fail_at=None, stall_at=None, only_sky=False, reports=False, replays=False
+):
     def observed(trainer, engine, phase, batches):
         is_last_rank = ranks.rank() == ranks.count() - 1
         if is_last_rank and trainer.step + 1 == stop_at:
@@ -36,6 +45,8 @@ def run(arguments, stop_at=None, spoil_at=None, fail_at=None, only_sky=False, re
             batches = (batch | {"source": batch["source"] * float("nan")} for batch in batches)
         if is_last_rank and trainer.step == fail_at:
             batches = iter(unreachable, None)
+        if is_last_rank and trainer.step == stall_at:
+            trainer.task.sample = stalled
         if is_last_rank and only_sky:
             batches = (batch | {"labels": batch["labels"] * 0} for batch in batches)
         take_step(trainer, engine, phase, batches)

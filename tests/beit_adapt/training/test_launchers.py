@@ -3,12 +3,9 @@
 import json
 import signal
 import sys
-import time
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from PIL import Image
@@ -23,6 +20,7 @@ from tests.support import (
     assert_identical,
     cli,
     free_port,
+    has_ended,
     joined,
     labelled,
     last_state,
@@ -31,6 +29,7 @@ from tests.support import (
     relative_error,
     results,
     run_until,
+    wait_until,
     words,
     write_tar,
 )
@@ -50,19 +49,6 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU ranks with this process"),
     pytest.mark.usefixtures("without_reports"),
 ]
-
-
-def wait_until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def torchrun_nodes(*command):
@@ -106,6 +92,8 @@ def two_nodes(trainers, classifier, world, tmp_path_factory):
     for stage in (1, 2):
         job(f"cut_off{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}", fail_at=3)
         job(f"cut_off{stage}", trainers["uda"], FP32, f"--train.zero_stage {stage}")
+    job("stalled", trainers["uda"], FP32, "--train.zero_stage 2 --train.workers 0", stall_at=3)
+    job("stalled", trainers["uda"], FP32, "--train.zero_stage 2")
     job("zero_halfway", trainers["pretrain"], "--train.zero_stage 1", stop_at=1)
     for stage in (0, 2):
         job(f"spoilt{stage}", trainers["uda"], f"--train.zero_stage {stage}", spoil_at=2)
@@ -195,10 +183,10 @@ def test_odd_data_leaves_no_rank_behind(two_nodes):
 
 def test_one_ranks_fault_in_the_data_saves_the_last_step(two_nodes):
     assert States(two_nodes / "cut_off/state").steps() == [3]
-    for stage in (1, 2):
-        assert States(two_nodes / f"cut_off{stage}/state").steps() == [3, 6]
+    for broken, unbroken in (("cut_off1", "zero1"), ("cut_off2", "zero2"), ("stalled", "zero2")):
+        assert States(two_nodes / broken / "state").steps() == [3, 6]
         # BatchNorm's counter includes the abandoned passes, and nothing reads it.
-        states = (last_state(two_nodes / f"{run}{stage}").items() for run in ("cut_off", "zero"))
+        states = (last_state(two_nodes / run).items() for run in (broken, unbroken))
         assert_identical(*({key: value for key, value in state if "num_batches" not in key} for state in states))
 
 

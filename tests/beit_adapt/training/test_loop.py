@@ -4,21 +4,26 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from webdataset import gopen
 
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import require_kernels
-from beit_adapt.training import states
+from beit_adapt.training import signals, states
 from beit_adapt.training.optimizer import build_optimizer, learning_rate
 from beit_adapt.training.settings import TrainSettings
 from beit_adapt.training.task import Phase
 from finetune.task import FinetuneTask
 from tests.support import (
+    PATIENCE,
     assert_identical,
     cli,
+    has_ended,
     joined,
     last_state,
     metrics,
@@ -27,6 +32,7 @@ from tests.support import (
     results,
     run_until,
     settings_for,
+    wait_until,
 )
 from uda_seg.step import AdaptationStep
 from uda_seg.task import AdaptationTask
@@ -70,6 +76,31 @@ def test_a_fault_in_the_data_loses_no_step(step, trainers, tmp_path, monkeypatch
         patch.setattr(FinetuneTask, "sample", cut_off)
         message = refusal(trainers["finetune"], "--out", tmp_path / "broken")
     assert message == f"The shard could not be fetched.\nThe same command continues the run from step {step}."
+    for run in ("broken", "unbroken"):
+        cli(trainers["finetune"], "--out", tmp_path / run)
+    assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stop_does_not_wait_for_a_stalled_download(workers, trainers, tmp_path, monkeypatch):
+    sample, download = FinetuneTask.sample, tmp_path / "download.pid"
+
+    def stalling(task, position):
+        if position == 4 * 3 + 3:
+            with gopen(f"pipe:echo $$ > {download}; exec sleep {PATIENCE}") as stream:
+                stream.read()
+        return sample(task, position)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FinetuneTask, "sample", stalling)
+        patch.setattr(signals, "STALL_SECONDS", 2)
+        command = trainers["finetune"], f"--train.workers {workers} --out", tmp_path / "broken"
+        run_until(4, patch, *command, message="waiting for data.\nThe same command continues the run from step 3")
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(download.read_text()))
+        if not workers:  # it then takes the terminal's and the scheduler's signals itself
+            process.kill()
+        wait_until(lambda: has_ended(process), 10)
     for run in ("broken", "unbroken"):
         cli(trainers["finetune"], "--out", tmp_path / run)
     assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
