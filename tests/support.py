@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 
 from beit_adapt.cli import COMMANDS, run_command
 from beit_adapt.errors import Stopped, UserError
+from beit_adapt.processes import kill_family
 from beit_adapt.training.loop import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -141,9 +142,8 @@ def launched(*commands, **variables):
         yield processes
     finally:
         for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                for member in [*process.children(recursive=True), process]:
-                    member.kill()
+            if process.is_running():
+                kill_family(process.pid)
 
 
 def wait_until(condition, seconds=PATIENCE):

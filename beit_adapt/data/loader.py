@@ -3,12 +3,10 @@
 import atexit
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from more_itertools import sliced
 from torch import Tensor
@@ -18,6 +16,7 @@ from beit_adapt import ranks
 from beit_adapt.console import track
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import usable_cores
+from beit_adapt.processes import kill_family
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]
@@ -51,10 +50,9 @@ def _shut_down(items: Any) -> None:
     try:
         items._shutdown_workers()
     finally:
-        for stuck in (psutil.Process(worker.pid) for worker in items._workers if worker.is_alive()):
-            for process in [*stuck.children(recursive=True), stuck]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        for worker in items._workers:
+            if worker.is_alive():
+                kill_family(worker.pid)
 
 
 def _unchanged(item: Item) -> Item:

@@ -1,18 +1,19 @@
 """Shards behind a URL."""
 
+import io
 import json
 import os
 import re
-import shutil
 import sys
 import time
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from beit_adapt.data.downloading import download
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
@@ -20,22 +21,6 @@ from beit_adapt.files import cache_folder, digest, file_stamp, published
 
 DEFAULT_CACHE_GB = 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
-CURL_FAULTS = {
-    "6": "its host is not known",
-    "7": "its host takes no connection on that port",
-    "18": "the connection broke",
-    "22": "the server has no such file, or refuses it",
-    "28": "the server did not answer in time",
-    "60": "the server's certificate is not trusted",
-}
-
-
-def _in_words(error: Exception) -> str:
-    """webdataset's message is the command as Python prints it, and its exit status."""
-    if not (status := re.search(r": exit (\d+) \(read\)", str(error))):
-        return str(error)
-    faults = CURL_FAULTS if str(error).startswith("((['curl'") else {}
-    return faults.get(status[1], f"the download ended with status {status[1]}")
 
 
 class RemoteShards(Shards):
@@ -44,22 +29,19 @@ class RemoteShards(Shards):
     def __init__(self, url: str, split: str) -> None:
         self.url = url if "{}" in url else url.rstrip("/") + "/{}"
         try:
-            with self._stream(INFO_FILE) as stream:
-                info = json.loads(stream.read())
+            self._download(INFO_FILE, content := io.BytesIO())
+            info = json.loads(content.getvalue())
             listed = pick_split(info, split, url)
         except (OSError, ValueError, KeyError) as error:
-            cause = _in_words(error)
-            raise UserError(f"{url} did not serve a valid {INFO_FILE}, which lists the shards: {cause}") from None
+            raise UserError(f"{url} did not serve a valid {INFO_FILE}, which lists the shards: {error}") from None
         # The names come from the server, and end up in the user's `pipe:` command.
         if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
             raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         super().__init__(url, listed["filenames"], listed["shard_lengths"])
         self.describe(info, 0, listed.get("shard_checksums"))
 
-    def _stream(self, name: str) -> Any:
-        from webdataset import gopen  # slow to import
-
-        return gopen(self.url.replace("{}", name), "rb")
+    def _download(self, name: str, file: BinaryIO) -> None:
+        download(self.url.replace("{}", name), file)
 
     def _fetch(self, shard: int, path: Path) -> None:
         """A run of days meets network faults, so it waits them out."""
@@ -68,12 +50,12 @@ class RemoteShards(Shards):
             time.sleep(pause)
             try:
                 with published(path) as draft:
-                    with self._stream(name) as stream, draft.open("wb") as file:
-                        shutil.copyfileobj(stream, file)
+                    with draft.open("wb") as file:
+                        self._download(name, file)
                     self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
                 return
             except (OSError, UserError) as error:
-                cause = _in_words(error)
+                cause = str(error)
                 print(f"A try to fetch {name} failed: {cause}", file=sys.stderr)  # from any rank's loader
         raise UserError(f"{name} could not be fetched from {self.address} in {len(RETRY_PAUSES)} tries: {cause}")
 

@@ -190,6 +190,15 @@ def test_a_failed_download_is_tried_again(shards, tmp_path, monkeypatch):
         remote.image(20)
 
 
+def test_a_download_that_falls_silent_is_tried_again(shards, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("beit_adapt.data.downloading.SILENT_SECONDS", 2)
+    hang = tmp_path / "hang"
+    remote = open_images(f"pipe:if rm {hang}; then head -c 999 {shards}/{{}}; sleep 600; else cat {shards}/{{}}; fi")
+    hang.touch()
+    assert contents(remote) == contents(open_images(str(shards)))
+    assert "shard-000000.tar failed: nothing came for 2 seconds" in capsys.readouterr().err
+
+
 def test_sharding_takes_the_training_split_alone(world, tmp_path):
     for split, domain in {"train": "day", "val": "dusk"}.items():
         shutil.copytree(world / "objects" / domain, tmp_path / "data" / split)

@@ -1,5 +1,6 @@
 """The loop in one process."""
 
+import io
 import json
 import os
 import shutil
@@ -10,8 +11,8 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from webdataset import gopen
 
+from beit_adapt.data.downloading import download
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import require_kernels
 from beit_adapt.training import signals, states
@@ -83,12 +84,11 @@ def test_a_fault_in_the_data_loses_no_step(step, trainers, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stop_does_not_wait_for_a_stalled_download(workers, trainers, tmp_path, monkeypatch):
-    sample, download = FinetuneTask.sample, tmp_path / "download.pid"
+    sample, pid = FinetuneTask.sample, tmp_path / "pid"
 
     def stalling(task, position):
         if position == 4 * 3 + 3:
-            with gopen(f"pipe:echo $$ > {download}; exec sleep {PATIENCE}") as stream:
-                stream.read()
+            download(f"pipe:echo $$ > {pid}; exec sleep {PATIENCE}", io.BytesIO())
         return sample(task, position)
 
     with monkeypatch.context() as patch:
@@ -97,9 +97,7 @@ def test_a_stop_does_not_wait_for_a_stalled_download(workers, trainers, tmp_path
         command = trainers["finetune"], f"--train.workers {workers} --out", tmp_path / "broken"
         run_until(4, patch, *command, message="waiting for data.\nThe same command continues the run from step 3")
     with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(int(download.read_text()))
-        if not workers:  # it then takes the terminal's and the scheduler's signals itself
-            process.kill()
+        process = psutil.Process(int(pid.read_text()))
         wait_until(lambda: has_ended(process), 10)
     for run in ("broken", "unbroken"):
         cli(trainers["finetune"], "--out", tmp_path / run)
