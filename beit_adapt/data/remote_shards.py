@@ -13,6 +13,8 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from beit_adapt import ranks
+from beit_adapt.console import duration
 from beit_adapt.data.downloading import download
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
@@ -21,6 +23,8 @@ from beit_adapt.files import cache_folder, digest, file_stamp, published
 
 DEFAULT_CACHE_GB = 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
+# A node's loaders take turns at a shard. This wait and then the tries must end before the other ranks stop waiting.
+TURN_SECONDS = ranks.TIMEOUT.total_seconds() / 2
 
 
 class RemoteShards(Shards):
@@ -62,7 +66,11 @@ class RemoteShards(Shards):
     def open_shard(self, shard: int) -> BinaryIO:
         name, cache = self.names[shard], cache_folder("shards")
         path = cache / f"{digest([self.url, self.identity, name])}.tar"
-        with FileLock(path.with_suffix(".lock")):
+        try:
+            turn = FileLock(path.with_suffix(".lock")).acquire(TURN_SECONDS)
+        except Timeout:
+            raise UserError(f"{name} has not come from {self.address} in {duration(TURN_SECONDS)}.") from None
+        with turn:
             if not path.exists():
                 _make_room(cache)
                 self._fetch(shard, path)

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import webdataset
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -197,6 +198,16 @@ def test_a_download_that_falls_silent_is_tried_again(shards, tmp_path, monkeypat
     hang.touch()
     assert contents(remote) == contents(open_images(str(shards)))
     assert "shard-000000.tar failed: nothing came for 2 seconds" in capsys.readouterr().err
+
+
+def test_a_loader_does_not_queue_for_a_shard_until_the_other_ranks_give_up(shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("BEIT_ADAPT_CACHE", str(tmp_path))
+    monkeypatch.setattr("beit_adapt.data.remote_shards.TURN_SECONDS", 1)
+    remote = open_images(f"pipe:cat {shards}/{{}}")
+    remote.image(0)
+    (shard,) = tmp_path.glob("shards/*.tar")
+    with FileLock(shard.with_suffix(".lock")), pytest.raises(UserError, match=r"000\.tar has not come .* in 0:00:01"):
+        remote.image(0)
 
 
 def test_sharding_takes_the_training_split_alone(world, tmp_path):
