@@ -37,6 +37,8 @@ class _Calls(Dataset):
             return self.function(self.keys[index])
         except UserError as error:
             return error  # as a value, or the loader would wrap its message in a traceback
+        except OSError as error:  # such as a network disk that has gone, after which a trainer can still save
+            return UserError(str(error))
 
 
 def _ignore_stop_signals(worker: int) -> None:

@@ -82,6 +82,21 @@ def test_a_fault_in_the_data_loses_no_step(step, trainers, tmp_path, monkeypatch
     assert_identical(last_state(tmp_path / "broken"), last_state(tmp_path / "unbroken"))
 
 
+def test_a_disk_that_goes_away_loses_no_step(trainers, world, tmp_path, monkeypatch):
+    cli("shard", world / "objects/day", "--out", shards := tmp_path / "shards")
+    after_step = FinetuneTask.after_step
+
+    def unmounting(task, step):
+        if step == 1:
+            shutil.rmtree(shards)
+        after_step(task, step)
+
+    monkeypatch.setattr(FinetuneTask, "after_step", unmounting)
+    message = refusal(trainers["finetune"], "--train.workers 0 --data", shards, "--out", tmp_path / "run")
+    assert message.endswith("shard-000000.tar'\nThe same command continues the run from step 2.")
+    assert states.States(tmp_path / "run/state").steps() == [2]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stop_does_not_wait_for_a_stalled_download(workers, trainers, tmp_path, monkeypatch):
     sample, pid = FinetuneTask.sample, tmp_path / "pid"
