@@ -21,7 +21,7 @@ from beit_adapt.processes import kill_family
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 FILES_PER_TASK, MAX_READERS = 16, 32
 
 

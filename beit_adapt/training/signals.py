@@ -43,7 +43,9 @@ class StopRequest:
 
     def listen(self) -> None:
         """Until now there was nothing to save, and signals ended the process at once."""
-        self.previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup]
+        self.previous = {number: signal.signal(number, self._note) for number in numbers}
         self.previous[signal.SIGALRM] = signal.signal(signal.SIGALRM, self._end_wait)
 
     def _note(self, number: int, frame: object) -> None:

@@ -20,6 +20,7 @@ from beit_adapt.training.optimizer import build_optimizer, learning_rate
 from beit_adapt.training.settings import TrainSettings
 from beit_adapt.training.task import Phase
 from finetune.task import FinetuneTask
+from pretrain.tokenizer_task import TokenizerTask
 from tests.support import (
     PATIENCE,
     assert_identical,
@@ -61,6 +62,19 @@ def test_a_stopped_run_ends_as_an_unbroken_one(trainer, trainers, tmp_path, monk
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "unbroken")
     assert results(tmp_path / "broken") == results(tmp_path / "unbroken")
     assert sorted(os.listdir(tmp_path / "broken/state")) == ["step-000000005", "step-000000006"]
+
+
+def test_a_closed_terminal_stops_the_run_unless_it_is_under_nohup(trainers, tmp_path, monkeypatch):
+    command = trainers["tokenizer"], "--out", tmp_path
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        run_until(2, monkeypatch, *command, number=signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        monkeypatch.setattr(TokenizerTask, "after_step", lambda *_: signal.raise_signal(signal.SIGHUP))
+        cli(*command)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert results(tmp_path)["steps"] == 6
 
 
 @pytest.mark.parametrize("step", [0, 3, 4, 5])
