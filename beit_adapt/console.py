@@ -1,9 +1,11 @@
-"""What users see: notes, tables and progress. Only the first rank speaks, and users' text is never markup."""
+"""What users see: notes, tables and progress. Only the first rank shows them, and users' text is never markup."""
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -20,7 +22,14 @@ console = Console(markup=False, highlight=False, emoji=False, quiet=os.environ.g
 
 
 def say(text: str) -> None:
-    console.print(text, soft_wrap=True)
+    with suppress(OSError):  # the log may lie on a full disk, which must not end a run
+        console.print(text, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    """From whichever rank or loader met the fault."""
+    with suppress(OSError):
+        print(text, file=sys.stderr)
 
 
 def percent(value: float | None) -> str:

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 from itertools import accumulate
@@ -14,7 +13,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from beit_adapt import ranks
-from beit_adapt.console import duration
+from beit_adapt.console import duration, warn
 from beit_adapt.data.downloading import download
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
@@ -60,7 +59,7 @@ class RemoteShards(Shards):
                 return
             except (OSError, UserError) as error:
                 cause = str(error)
-                print(f"A try to fetch {name} failed: {cause}", file=sys.stderr)  # from any rank's loader
+                warn(f"A try to fetch {name} failed: {cause}")
         raise UserError(f"{name} could not be fetched from {self.address} in {len(RETRY_PAUSES)} tries: {cause}")
 
     def open_shard(self, shard: int) -> BinaryIO:

@@ -1,9 +1,9 @@
 """Training images that cannot be read are named once each, and borne up to a share of their set."""
 
 import math
-import sys
 from collections import defaultdict
 
+from beit_adapt.console import warn
 from beit_adapt.errors import UserError
 
 
@@ -16,7 +16,7 @@ class DamageLog:
         known = self.causes[among]
         for cause in sorted(set(causes) - known):
             known.add(cause)
-            print(f"Replaced by another image: {cause}", file=sys.stderr)  # on whichever rank met it
+            warn(f"Replaced by another image: {cause}")
         if len(known) > math.ceil(self.max_share * among):
             raise UserError(
                 f"{len(known)} of {among} training images cannot be read, which is over "

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import psutil
 import pytest
@@ -168,6 +168,18 @@ def test_a_full_disk_keeps_the_earlier_state_and_training_goes_on(trainers, tmp_
     cli(trainers["pretrain"], "--train.save_every 2 --train.keep_states 1 --out", tmp_path)
     assert "No space left on device). A restart would fall back to step 2" in capsys.readouterr().out
     assert os.listdir(tmp_path / "state") == ["step-000000002"] and results(tmp_path)["steps"] == 6
+
+
+def test_a_log_on_a_full_disk_does_not_end_the_run(trainers, tmp_path, monkeypatch):
+    class Full(io.StringIO):
+        def flush(self):
+            if not (tmp_path / "model").exists():
+                raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("beit_adapt.console.SECONDS_BETWEEN_PLAIN_LINES", 0)
+    with redirect_stdout(Full()):
+        cli(trainers["tokenizer"], "--out", tmp_path)
+    assert results(tmp_path)["steps"] == 6
 
 
 def test_saving_by_time(trainers, tmp_path):
