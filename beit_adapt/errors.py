@@ -15,6 +15,10 @@ class DamagedImage(UserError):
     """The size of its set, where that is not the set that makes an epoch."""
 
 
+class ImageOutOfReach(DamagedImage):
+    """The disk is at fault and not the file, so what is written to last must not leave the image out."""
+
+
 class Stopped(BaseException):
     """A signal ended the run early. Like KeyboardInterrupt it can arise anywhere, so no `except Exception` takes it."""
 

@@ -6,12 +6,12 @@ from more_itertools import sliced
 from torch import Tensor
 
 from beit_adapt import ranks
-from beit_adapt.console import Progress, say
+from beit_adapt.console import Progress, say, warn
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
-from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
 from beit_adapt.files import published, require_empty, write_json
 from beit_adapt.hardware import inferring, pick_device, pick_workers
 from beit_adapt.models.loading import open_weights
@@ -32,8 +32,10 @@ class CacheWriter:
     def _views(self, index: int) -> list[dict[str, Tensor]]:
         try:
             image = self.images.pixels(index)
+        except ImageOutOfReach:
+            raise
         except DamagedImage as damage:
-            say(f"Left out: {damage}")
+            warn(f"Left out: {damage}")
             return []
         seed_all(self.settings.train.seed, Stream.SAMPLE, index)
         samples = []

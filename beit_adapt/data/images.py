@@ -1,5 +1,6 @@
 """Finding and decoding images."""
 
+import errno
 import io
 import os
 import re
@@ -15,7 +16,7 @@ from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from beit_adapt.console import say
-from beit_adapt.errors import DamagedImage, UserError, some
+from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, some
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -60,6 +61,14 @@ def without_masks(names: list[str]) -> list[str]:
     return [name for name in names if not MASK_FOLDER.search(name)]
 
 
+def _may_pass(error: Exception, source: Path | bytes) -> bool:
+    """A link to nothing stays broken, as does a forbidden file, or one whose header sends a seek out of bounds."""
+    number = getattr(error, "errno", None)
+    if number == errno.ENOENT and isinstance(source, Path):
+        return not source.is_symlink()
+    return number not in (None, errno.EACCES, errno.EINVAL)
+
+
 @contextmanager
 def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
     """An image whose header has been read and found within the limits. Failures inside the block name the file."""
@@ -76,7 +85,8 @@ def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
         raise DamagedImage(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = "it is not in a known image format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise DamagedImage(f"{name} cannot be read: {cause}.") from None
+        fault = ImageOutOfReach if _may_pass(error, source) else DamagedImage
+        raise fault(f"{name} cannot be read: {cause}.") from None
 
 
 def orientation(image: Image.Image) -> int:

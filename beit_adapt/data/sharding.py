@@ -12,7 +12,7 @@ from beit_adapt.console import Progress, say
 from beit_adapt.data.image_sets import NO_LABEL, FolderImages, split_folder
 from beit_adapt.data.images import opened
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
-from beit_adapt.errors import DamagedImage, UserError
+from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
 from beit_adapt.files import checksum, filled, require_empty, write_json
 from beit_adapt.settings import ShardSettings
 
@@ -44,6 +44,8 @@ def _write_split(
                     try:
                         writer.write(_sample(images, index, labels.get(images.label_or_none(index), NO_LABEL)))
                         lengths[name] += 1
+                    except ImageOutOfReach:
+                        raise
                     except DamagedImage as damage:
                         say(f"Left out: {damage}")
                     progress.advance()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from beit_adapt.console import Progress
 from pretrain import token_cache
 from pretrain.task import PretrainTask
 from pretrain.views import View, recoloured
@@ -35,6 +36,21 @@ def test_cached_tokens_are_the_tokenizers_for_the_view_that_is_shown(flags, tmp_
     assert (task.tokenizer(recoloured(batch)[1]) == batch["tokens"]).float().mean() > 0.995
     assert len(batch["tokens"].unique()) > 10
     assert len(batch["changes"].unique(dim=0)) == 24 < len(batch["positions"].unique(dim=0))
+
+
+def test_an_outage_leaves_no_gap_in_the_cache(flags, tmp_path, monkeypatch):
+    command, images, away = (
+        ("tokens", flags, "--views 2 --out", tmp_path / "second"),
+        tmp_path / "images",
+        tmp_path / "away",
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "advance", lambda *_: images.exists() and images.rename(away))
+        assert "No such file" in refusal(*command)
+    away.rename(images)
+    cli(*command)
+    for part in (tmp_path / "cache").iterdir():
+        assert (tmp_path / "second" / part.name).read_bytes() == part.read_bytes()
 
 
 def test_a_cached_run_resumes_exactly(flags, tmp_path, monkeypatch):
