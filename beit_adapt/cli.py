@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.parsing import parse_settings
+from beit_adapt.streams import drop_unwritable_output
 
 USER_ERROR_STATUS = 2
 STOPPED_STATUS = os.EX_TEMPFAIL
@@ -148,6 +149,8 @@ def run_command(arguments: Sequence[str]) -> None:
         raise UserError(f"There is no command '{name}'.\n{usage()}")
     command, is_first = COMMANDS[name], "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
     settings = command.parse(name, rest)
+    if getattr(settings, "out", None):  # otherwise the output is the result
+        drop_unwritable_output()
     if is_first or command.spreads or command.recipes:
         resolve_name(command.function)(settings)
 

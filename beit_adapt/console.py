@@ -5,7 +5,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -22,14 +21,12 @@ console = Console(markup=False, highlight=False, emoji=False, quiet=os.environ.g
 
 
 def say(text: str) -> None:
-    with suppress(OSError):  # the log may lie on a full disk, which must not end a run
-        console.print(text, soft_wrap=True)
+    console.print(text, soft_wrap=True)
 
 
 def warn(text: str) -> None:
     """From whichever rank or loader met the fault."""
-    with suppress(OSError):
-        print(text, file=sys.stderr)
+    print(text, file=sys.stderr)
 
 
 def percent(value: float | None) -> str:

@@ -237,11 +237,11 @@ def test_term_to_the_launcher_saves_and_leaves_no_process(trainers, tmp_path):
     assert len(States(tmp_path / "state").steps()) == 1
 
 
-def test_a_signal_to_every_process_saves_and_exits_75(trainers, tmp_path):
-    with launched([Path(sys.executable), "uda_seg/train.py", trainers["uda"][1:], ENDLESS, "--out", tmp_path]) as (
-        trainer,
-    ):
-        wait_until(States(tmp_path / "state").steps)
+def test_a_signal_to_every_process_saves_and_exits_75_even_with_the_log_on_a_full_disk(trainers, tmp_path):
+    on_a_full_disk = ["sh", "-c", 'exec "$@" > /dev/full 2>&1', "sh", sys.executable]
+    command = on_a_full_disk, "uda_seg/train.py", trainers["uda"][1:], ENDLESS, "--out", tmp_path
+    with launched(command, PYTHONUNBUFFERED="") as (trainer,):
+        wait_until(lambda: States(tmp_path / "state").steps() or has_ended(trainer))
         loaders = trainer.children(recursive=True)
         for process in [*loaders, trainer]:
             process.send_signal(signal.SIGTERM)
