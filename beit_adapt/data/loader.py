@@ -1,8 +1,7 @@
 """Computing items in loader processes, in order."""
 
-import atexit
-import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,14 +13,13 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from beit_adapt import ranks
 from beit_adapt.console import track
+from beit_adapt.data.workers import ignore_stop_signals, in_shared_memory, tended
 from beit_adapt.errors import UserError
 from beit_adapt.hardware import usable_cores
-from beit_adapt.processes import kill_family
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 FILES_PER_TASK, MAX_READERS = 16, 32
 
 
@@ -34,27 +32,11 @@ class _Calls(Dataset):
 
     def __getitem__(self, index: int) -> Any:
         try:
-            return self.function(self.keys[index])
+            return in_shared_memory(partial(self.function, self.keys[index]))
         except UserError as error:
             return error  # as a value, or the loader would wrap its message in a traceback
         except OSError as error:  # such as a network disk that has gone, after which a trainer can still save
             return UserError(str(error))
-
-
-def _ignore_stop_signals(worker: int) -> None:
-    """Schedulers signal every process. The trainer needs its loaders to finish the step, and then ends them."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _shut_down(items: Any) -> None:
-    """torch waits a while for each loader and then sends TERM, which one that is stuck in a download ignores."""
-    try:
-        items._shutdown_workers()
-    finally:
-        for worker in items._workers:
-            if worker.is_alive():
-                kill_family(worker.pid)
 
 
 def _unchanged(item: Item) -> Item:
@@ -69,24 +51,17 @@ def load_each(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=min(workers, len(keys)),
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=ignore_stop_signals,
         pin_memory=pin,
         generator=torch.Generator(),  # or starting it would draw from the global generator
         multiprocessing_context="fork" if workers and keys else None,
     )
     items = iter(loader)
-    # An exception in the consumer can leave this generator open. Python would then send the loaders TERM as it
-    # exits, and wait for them for ever.
-    shut_down = partial(_shut_down, items) if loader.num_workers else lambda: None
-    atexit.register(shut_down)
-    try:
+    with tended(items) if loader.num_workers else nullcontext():
         for item in items:
             if isinstance(item, UserError):
                 raise item
             yield item
-    finally:
-        atexit.unregister(shut_down)
-        shut_down()
 
 
 def read_all(read: Callable[[int], Item], length: int, title: str) -> Iterator[Item]:

@@ -18,7 +18,7 @@ from beit_adapt.data.downloading import download
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
-from beit_adapt.files import cache_folder, digest, file_stamp, published
+from beit_adapt.files import cache_folder, checksum, digest, file_stamp, published
 
 DEFAULT_CACHE_GB = 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
@@ -41,7 +41,8 @@ class RemoteShards(Shards):
         if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
             raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         super().__init__(url, listed["filenames"], listed["shard_lengths"])
-        self.describe(info, 0, listed.get("shard_checksums"))
+        self.checksums = listed.get("shard_checksums")
+        self.describe(info, 0, self.checksums)
 
     def _download(self, name: str, file: BinaryIO) -> None:
         download(self.url.replace("{}", name), file)
@@ -56,6 +57,8 @@ class RemoteShards(Shards):
                     with draft.open("wb") as file:
                         self._download(name, file)
                     self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
+                    if self.checksums and checksum(draft) != self.checksums[shard]:
+                        raise UserError(f"its checksum is not the one in {INFO_FILE}")
                 return
             except (OSError, UserError) as error:
                 cause = str(error)

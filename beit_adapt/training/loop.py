@@ -233,13 +233,15 @@ class Trainer:
         self.report("Stopped by non-finite outputs", with_pictures=False)
         raise UserError("The run has diverged: its outputs are not finite. Try a lower --train.lr in another --out.")
 
-    def finish(self) -> None:
-        """The model goes first, so that a fault in the validation set cannot cost it."""
+    def write_model(self) -> None:
+        """Before the last evaluation, so that neither a fault in it nor a stop can cost the model."""
         model, folder = self.task.model, self.folder
         if not ranks.from_first(folder.model.exists):
             ranks.from_first(self.require_sound_model)
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
-        weights = weights_digest(model)
+
+    def finish(self) -> None:
+        folder, weights = self.folder, weights_digest(self.task.model)
         scores = ranks.from_first(lambda: folder.results_of(weights)) or self.evaluate()
         results = scores | {"steps": self.step, "skipped_steps": int(self.tally.skipped), "weights": weights}
         self.task.show(results)

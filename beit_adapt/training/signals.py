@@ -8,10 +8,13 @@ from typing import Any
 
 import psutil
 
-from beit_adapt.data.loader import STOP_SIGNALS, Batch
+from beit_adapt import ranks
+from beit_adapt.data.loader import Batch
+from beit_adapt.data.workers import STOP_SIGNALS
 from beit_adapt.errors import Stopped
 
 LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "ds", "torchrun", "torch.distributed.run")
+DURING_EVALUATION = "Stopped during evaluation. The same command continues the run."
 STALL_SECONDS = 5  # launchers leave 30 for the step and the save
 
 
@@ -51,7 +54,7 @@ class StopRequest:
     def _note(self, number: int, frame: object) -> None:
         self.signalled = True
         if self.at_once:
-            raise Stopped("Stopped during evaluation. The same command continues the run.")
+            raise Stopped(DURING_EVALUATION)
 
     def _end_wait(self, number: int, frame: object) -> None:
         if self:
@@ -69,8 +72,10 @@ class StopRequest:
 
     @contextmanager
     def nothing_to_save(self) -> Iterator[None]:
-        """Inside, a signal need not wait for the end of a step."""
+        """Inside, a signal need not wait for the end of a step. Enter on all ranks."""
         self.at_once = True
+        if ranks.on_any([bool(self)])[0]:  # it came during the save
+            raise Stopped(DURING_EVALUATION)
         yield
         self.at_once = False
 

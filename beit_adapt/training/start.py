@@ -44,5 +44,6 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
             return
         stop.listen()
         trainer.run(None if step is None else folder.states.load(step), stop)
+        trainer.write_model()
         with stop.nothing_to_save():
             trainer.finish()

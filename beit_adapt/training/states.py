@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from beit_adapt.console import say
@@ -43,13 +42,13 @@ class States:
                 write_tensors(draft / TENSORS_FILE, tensors)
                 manifest = {"step": state.step, "data": state.data_identity, "sha256": checksum(draft / TENSORS_FILE)}
                 write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **manifest})
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             earlier = f"step {self.steps()[-1]}" if self.steps() else "the beginning"
             say(f"Could not save step {state.step} ({error}). A restart would fall back to {earlier}.")
             return False
         for step in self.steps()[:-keep]:
             # Out of sight first, so that a kill cannot leave half a state under a state's name.
-            shutil.rmtree(self._path(step).rename(self.folder / f".partial-pruned-{step}"))
+            shutil.rmtree(self._path(step).rename(self.folder / f".partial-pruned-{step}"), ignore_errors=True)
         return True
 
     def _is_whole(self, step: int) -> bool:
@@ -66,7 +65,7 @@ class States:
     def newest_whole(self) -> int | None:
         """Damaged states after it are set aside, not deleted."""
         for leftover in self.folder.glob(".partial-*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)  # NFS keeps a file that another node has open
         steps = self.steps()
         whole = next((step for step in reversed(steps) if self._is_whole(step)), None)
         if steps and whole is None:

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from beit_adapt.console import Progress
 from beit_adapt.data import order as order_module
 from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
@@ -189,6 +190,27 @@ def test_a_failed_download_is_tried_again(shards, tmp_path, monkeypatch):
     assert remote.image(0).size == (64, 64)
     with pytest.raises(UserError, match=r"shard-000001\.tar could not be fetched"):
         remote.image(20)
+
+
+def test_a_download_with_other_content_is_not_kept(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("beit_adapt.data.remote_shards.RETRY_PAUSES", [0])
+    served_shard = shutil.copytree(shards, tmp_path / "server") / "shard-000000.tar"
+    served_shard.write_bytes(served_shard.read_bytes().replace(b"filename", b"filenome"))
+    remote = open_images(f"pipe:cat {served_shard.parent}/{{}}")
+    with pytest.raises(UserError, match=r"its checksum is not the one in _info\.json"):
+        remote.image(0)
+    shutil.copy(shards / served_shard.name, served_shard)
+    assert contents(remote) == contents(open_images(str(shards)))
+
+
+def test_sharding_passes_over_a_dead_link_but_not_over_a_disk_that_has_gone(world, tmp_path, monkeypatch, capsys):
+    images = shutil.copytree(world / "scenes/dusk_val/images", tmp_path / "images")
+    (images / "link.png").symlink_to("nothing")
+    cli("shard", images, "--out", tmp_path / "whole")
+    assert "Wrote 12 of 13 images" in capsys.readouterr().out
+    monkeypatch.setattr(Progress, "advance", lambda _: shutil.rmtree(images, ignore_errors=True))
+    assert "No such file" in refusal("shard", images, "--out", tmp_path / "cut")
+    assert not (tmp_path / "cut/_info.json").exists()
 
 
 def test_a_download_that_falls_silent_is_tried_again(shards, tmp_path, monkeypatch, capsys):

@@ -3,19 +3,22 @@
 import io
 import json
 import os
+import resource
 import shutil
 import signal
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from beit_adapt.data.downloading import download
-from beit_adapt.errors import UserError
+from beit_adapt.errors import Stopped, UserError
 from beit_adapt.hardware import require_kernels
 from beit_adapt.training import signals, states
+from beit_adapt.training.loop import Trainer
 from beit_adapt.training.optimizer import build_optimizer, learning_rate
 from beit_adapt.training.settings import TrainSettings
 from beit_adapt.training.task import Phase
@@ -170,16 +173,60 @@ def test_a_full_disk_keeps_the_earlier_state_and_training_goes_on(trainers, tmp_
     assert os.listdir(tmp_path / "state") == ["step-000000002"] and results(tmp_path)["steps"] == 6
 
 
-def test_a_log_on_a_full_disk_does_not_end_the_run(trainers, tmp_path, monkeypatch):
-    class Full(io.StringIO):
-        def flush(self):
-            if not (tmp_path / "model").exists():
-                raise OSError(28, "No space left on device")
+def test_a_model_that_cannot_be_written_is_written_by_the_same_command(trainers, tmp_path, monkeypatch):
+    def full(tensors, path, metadata):
+        if "model" in path.name:
+            raise SafetensorError("No space left on device")
+        save_file(tensors, path, metadata)
 
-    monkeypatch.setattr("beit_adapt.console.SECONDS_BETWEEN_PLAIN_LINES", 0)
-    with redirect_stdout(Full()):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="could not be written: No space"):
+        patch.setattr("beit_adapt.models.folder.save_file", full)
         cli(trainers["tokenizer"], "--out", tmp_path)
+    cli(trainers["tokenizer"], "--out", tmp_path)
     assert results(tmp_path)["steps"] == 6
+
+
+@pytest.mark.parametrize("step", [2, 6])
+def test_a_signal_during_a_save_does_not_wait_for_the_evaluation(step, trainers, tmp_path, monkeypatch):
+    save = states.States.save
+
+    def signalling(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return save(*arguments)
+
+    monkeypatch.setattr(states.States, "save", signalling)
+    monkeypatch.setattr(TokenizerTask, "evaluate", lambda _: pytest.fail("it evaluated"))
+    with pytest.raises(Stopped):
+        cli(trainers["tokenizer"], f"--train.eval_every {step} --out", tmp_path)
+    assert states.States(tmp_path / "state").steps() == [step]
+    assert (tmp_path / "model").exists() == (step == 6)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: signal.raise_signal(signal.SIGKILL), "A loader process died with status -9"),
+        (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1)), "A loader got no shared memory"),
+    ],
+)
+def test_a_loader_that_fails_loses_no_step(fault, message, trainers, tmp_path, monkeypatch):
+    sample, take_step = TokenizerTask.sample, Trainer.take_step
+
+    def failing(task, position):
+        if position == 4 * 3:
+            wait_until((tmp_path / "three_steps").exists)
+            fault()
+        return sample(task, position)
+
+    def marking(trainer, *rest):
+        take_step(trainer, *rest)
+        if trainer.step == 3:
+            (tmp_path / "three_steps").touch()
+
+    monkeypatch.setattr(TokenizerTask, "sample", failing)
+    monkeypatch.setattr(Trainer, "take_step", marking)
+    assert message in refusal(trainers["tokenizer"], "--train.workers 1 --out", tmp_path / "run")
+    assert states.States(tmp_path / "run/state").steps() == [3]
 
 
 def test_saving_by_time(trainers, tmp_path):
