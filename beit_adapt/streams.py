@@ -21,7 +21,7 @@ def _lossy(stream: TextIO) -> TextIO:
 
 def drop_unwritable_output() -> None:
     """Streams that the calling program has replaced are left to it."""
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        sys.stdout = _lossy(sys.stdout)
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        sys.stderr = _lossy(sys.stderr)
+    if sys.stdout is sys.__stdout__ is not None:
+        sys.stdout = _lossy(sys.__stdout__)
+    if sys.stderr is sys.__stderr__ is not None:
+        sys.stderr = _lossy(sys.__stderr__)
