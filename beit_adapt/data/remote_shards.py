@@ -56,9 +56,9 @@ class RemoteShards(Shards):
                 with published(path) as draft:
                     with draft.open("wb") as file:
                         self._download(name, file)
-                    self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
                     if self.checksums and checksum(draft) != self.checksums[shard]:
                         raise UserError(f"its checksum is not the one in {INFO_FILE}")
+                    self.keep_index(shard, index_tar(draft, name))  # so that a broken download is not kept
                 return
             except (OSError, UserError) as error:
                 cause = str(error)
