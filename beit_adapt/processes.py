@@ -1,8 +1,15 @@
-"""Ending a process that will not end by itself."""
+"""Whether another process has ended, and ending one that will not."""
 
 from contextlib import suppress
 
 import psutil
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def kill_family(pid: int) -> None:

@@ -10,7 +10,7 @@ import sys
 import tarfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -151,12 +151,6 @@ def wait_until(condition, seconds=PATIENCE):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def run_until(step, monkeypatch, *arguments, number=signal.SIGTERM, message=None):

@@ -12,6 +12,7 @@ from beit_adapt import ranks
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.workers import STOP_SIGNALS
 from beit_adapt.errors import Stopped
+from beit_adapt.processes import has_ended
 
 LAUNCHERS = ("deepspeed", "deepspeed.launcher.launch", "ds", "torchrun", "torch.distributed.run")
 DURING_EVALUATION = "Stopped during evaluation. The same command continues the run."
@@ -28,13 +29,6 @@ def _launchers() -> list[psutil.Process]:
         for parent in parents
         if any(word.rpartition("/")[2] in LAUNCHERS for word in (parent["cmdline"] or [])[:4])
     ]
-
-
-def _has_ended(process: psutil.Process) -> bool:
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 class StopRequest:
@@ -80,7 +74,7 @@ class StopRequest:
         self.at_once = False
 
     def __bool__(self) -> bool:
-        return self.signalled or any(_has_ended(launcher) for launcher in self.launchers)
+        return self.signalled or any(has_ended(launcher) for launcher in self.launchers)
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self.previous.items():

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from beit_adapt.processes import has_ended
 from beit_adapt.training.states import States
 from benchmarks.kills import compare
 from tests.support import (
@@ -20,7 +21,6 @@ from tests.support import (
     assert_identical,
     cli,
     free_port,
-    has_ended,
     joined,
     labelled,
     last_state,

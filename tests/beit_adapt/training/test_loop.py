@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from beit_adapt.data.downloading import download
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.hardware import require_kernels
+from beit_adapt.processes import has_ended
 from beit_adapt.training import signals, states
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.optimizer import build_optimizer, learning_rate
@@ -28,7 +29,6 @@ from tests.support import (
     PATIENCE,
     assert_identical,
     cli,
-    has_ended,
     joined,
     last_state,
     metrics,
