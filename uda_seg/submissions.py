@@ -1,7 +1,8 @@
 """`beit-adapt submit`: the zips that the Cityscapes and ACDC test servers take."""
 
 import io
-from zipfile import ZipFile
+from pathlib import Path
+from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 from PIL import Image
@@ -11,12 +12,20 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
 from beit_adapt.files import published
 from beit_adapt.hardware import inferring
+from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.prediction import masks_for
 from beit_adapt.segmenting import apply_overrides
 from uda_seg.layouts import ACDC, CITYSCAPES, ImageSplit
 from uda_seg.settings import SubmitSettings
+
+
+def _keep_other_zips(path: Path, signature: bytes) -> None:
+    if is_zipfile(path):
+        with ZipFile(path) as earlier:
+            if earlier.comment != signature:
+                raise UserError(f"--out: {path} is not from this model, and is not overwritten. Choose another folder.")
 
 
 def run(settings: SubmitSettings) -> None:
@@ -30,7 +39,10 @@ def run(settings: SubmitSettings) -> None:
     ids = np.array(data.layout.ids, dtype=np.uint8)  # labelIds for Cityscapes, trainIds for ACDC
     folder = "labelTrainIds/" if data.layout is ACDC else ""
     path = settings.out / f"{data.layout.name.lower()}_{settings.split}.zip"
+    signature = f"beit-adapt {weights_digest(model)}".encode()
+    _keep_other_zips(path, signature)
     with inferring(model, settings.precision), published(path) as draft, ZipFile(draft, "w") as archive:
+        archive.comment = signature
         for image, mask in zip(data.images, masks_for(model, data.images, settings.workers), strict=True):
             if isinstance(mask, str):  # the servers need every image
                 raise UserError(mask)

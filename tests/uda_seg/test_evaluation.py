@@ -13,8 +13,9 @@ from PIL import Image
 from beit_adapt import load_model
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.images import to_tensor
+from beit_adapt.models.folder import write_folder
 from beit_adapt.segmenting import at_model_scale
-from tests.support import cli, noise, refusal, results, save, write_cityscapes
+from tests.support import cli, noise, randomized, refusal, results, save, write_cityscapes
 from uda_seg.attention_figure import query_attention
 from uda_seg.evaluation import NOT_IN_SYNTHIA, score
 from uda_seg.layouts import CITYSCAPES_IDS
@@ -62,6 +63,16 @@ def test_acdc_zip_holds_train_ids(street_run, cityscapes, tmp_path):
     label_ids = Image.open(io.BytesIO(ZipFile(tmp_path / "cityscapes_test.zip").read(image.name)))
     assert (train_ids.mode, train_ids.size) == ("L", (96, 48))
     assert np.array_equal(np.array(CITYSCAPES_IDS)[np.asarray(train_ids)], label_ids)
+
+
+def test_a_zip_is_replaced_by_its_own_model_alone(street_run, cityscapes, tmp_path):
+    for _ in range(2):
+        cli("submit", street_run, cityscapes, "--out", tmp_path)
+    sent = (tmp_path / "cityscapes_test.zip").read_bytes()
+    other = randomized(load_model(str(street_run)), 0.01)
+    write_folder(tmp_path / "other", other.config, other.state_dict())
+    assert "is not from this model" in refusal("submit", tmp_path / "other", cityscapes, "--out", tmp_path)
+    assert (tmp_path / "cityscapes_test.zip").read_bytes() == sent
 
 
 def test_zero_is_kept_apart_from_undefined():
