@@ -1,6 +1,7 @@
 """The `beit-adapt` command: a table of commands, each imported only when it runs."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from beit_adapt.streams import drop_unwritable_output
 
 USER_ERROR_STATUS = 2
 STOPPED_STATUS = os.EX_TEMPFAIL
+LOST_RANK = r"gloo.*(Connection (closed|reset) by peer|Broken pipe)"  # torch has no class for it
 
 
 class Command(NamedTuple):
@@ -161,6 +163,11 @@ def exiting_on_errors() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_STATUS)
+    except RuntimeError as error:
+        if not re.search(LOST_RANK, str(error)):
+            raise
+        print("error: Another rank has ended or is out of reach. The cause is in its node's log.", file=sys.stderr)
         sys.exit(USER_ERROR_STATUS)
     except Stopped as stop:
         print(stop, file=sys.stderr)

@@ -251,7 +251,7 @@ def test_a_signal_to_every_process_saves_and_exits_75_even_with_the_log_on_a_ful
     assert States(tmp_path / "state").steps()[-1] == last_line["step"]
 
 
-def test_when_one_node_dies_the_other_exits_non_zero(trainers, tmp_path):
+def test_when_one_node_dies_the_other_says_so_and_exits_non_zero(trainers, tmp_path, capfd):
     with launched(*torchrun_nodes("uda_seg/train.py", trainers["uda"][1:], ENDLESS, "--out", tmp_path)) as (
         first,
         second,
@@ -261,6 +261,7 @@ def test_when_one_node_dies_the_other_exits_non_zero(trainers, tmp_path):
         second.children()[0].kill()
         assert first.wait(60) != 0 and second.wait(60) != 0
         wait_until(lambda: all(map(has_ended, family)), 60)
+    assert "error: Another rank has ended" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
