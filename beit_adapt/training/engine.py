@@ -1,6 +1,7 @@
 """One optimiser step on DeepSpeed. No other file imports it."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -53,6 +54,7 @@ def _deepspeed_config(phase: Phase, dtype: torch.dtype) -> dict[str, Any]:
 
 def _initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # ZeRO's call, which no user can mend
     import deepspeed
 
     # On a CPU this op takes minutes to compile, and leaks shared memory.
