@@ -18,7 +18,7 @@ ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if ON_GPU else "cpu"])
 def device(request):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", None if ON_GPU else "3.8")  # 3.6's interpreter fails with today's NumPy
     return request.param
 
 
