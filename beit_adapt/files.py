@@ -32,6 +32,16 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def aliases(path: Path) -> tuple[Path, Path]:
+    """Where a name or a neighbouring file matters, a link's own comes first, and then that of what it points to."""
+    return path, path.resolve()
+
+
+def beside(path: Path, name: str) -> Path:
+    """The folder in which `name` lies beside `path`."""
+    return next((place.parent for place in aliases(path) if (place.parent / name).exists()), path.parent)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

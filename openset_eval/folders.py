@@ -11,7 +11,7 @@ from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import numbered_lines, read_json
+from beit_adapt.files import aliases, numbered_lines, read_json
 from openset_eval.lists import Targets
 
 
@@ -36,9 +36,19 @@ def _class_folder(root: Path, path: str, classes: dict[str, list[int]]) -> str:
     return named[0] if named else folders[-1]
 
 
+def _is_objectnet(folder: Path) -> bool:
+    return (folder / "mappings").is_dir() and (folder / "images").is_dir()
+
+
+def _in_imagenet_o(path: str) -> bool:
+    return re.search(r"(^|/)imagenet[-_ ]?o/", path, re.IGNORECASE) is not None
+
+
 def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None) -> Targets:
     """A folder that names none of the model's classes is unknown."""
-    if (root / "mappings").is_dir() and (root / "images").is_dir():
+    if inner := next(filter(_is_objectnet, root.glob("*/")), None):
+        raise UserError(f"{inner} is ObjectNet, which has class names of its own. Give that folder, or a list file.")
+    if _is_objectnet(root):
         if len(class_names) != 1000:
             raise UserError(f"{root} is ObjectNet, which needs a model of ImageNet's 1,000 classes.")
         paths = [f"images/{name}" for name in find_images(root / "images")]
@@ -46,7 +56,7 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     else:
         paths, classes = find_images(root), {name: [index] for name, index in class_indices(class_names).items()}
     unknown = len(class_names)
-    if all_unknown or (all_unknown is None and re.fullmatch(r"imagenet[-_ ]?o", root.name, re.IGNORECASE)):
+    if all_unknown or (all_unknown is None and any(_in_imagenet_o(f"{place.name}/") for place in aliases(root))):
         return Targets(root, paths, np.full(len(paths), unknown))
 
     folders = [_class_folder(root, path, classes) for path in paths]
@@ -56,4 +66,6 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     if strangers := sorted(set(folders) - classes.keys()):
         say(f"These folders are not among the model's classes, so they count as unknown: {some(strangers)}.")
     labels = np.array([classes.get(folder, [unknown])[0] for folder in folders])
+    if all_unknown is None:
+        labels[list(map(_in_imagenet_o, paths))] = unknown
     return Targets(root, paths, labels, {first: others for first, *others in classes.values() if others})

@@ -40,7 +40,7 @@ class VisdaSettings(DeviceSettings):
     known_classes: Count | None = None
     """Labels from this number on are unknown. Default: the model's classes, or 1000 for another tool's submission."""
     all_unknown: bool | None = None
-    """Every image in the folder is unknown. Default: true for a folder named imagenet-o."""
+    """Every image in the folder is unknown. Default: only those in a folder named imagenet-o."""
     source: DataAddress | None = None
     """The model's training data, or its saved source_statistics.npz. The feature scores need it."""
     score: LogitScore | FeatureScore | None = None
@@ -56,5 +56,7 @@ class VisdaSettings(DeviceSettings):
             raise UserError("Give either --model or --submission.")
         if self.submission is not None and (self.adapt or self.source or self.score):
             raise UserError("--adapt, --source and --score need --model; a --submission is scored as it is.")
+        if self.all_unknown and not self.list.is_dir():
+            raise UserError(f"--all_unknown is for a folder. In {self.list}, the labels say which images are unknown.")
         if self.source is None and self.score in get_args(FeatureScore):
             raise UserError(f"--score {self.score} needs --source, the images that the model was trained on.")

@@ -145,6 +145,19 @@ def test_imagenet_variants_as_downloaded(tmp_path):
     assert o.labels.tolist() == [1000] and plain_path(o.paths[0]) == "n01443537/a.b.JPEG"
 
 
+def test_imagenet_o_is_unknown_beside_other_sets_too(tmp_path):
+    root = folder_of(tmp_path, "imagenet_c_and_r/n01443537/a.jpg", "imagenet_o/n01443537/a.jpg")
+    assert read_folder(root, imagenet_wnids(), None).labels.tolist() == [1, 1000]
+    assert read_folder(root, imagenet_wnids(), False).labels.tolist() == [1, 1]
+    (folder_of(root, "objectnet/images/bike/a.png") / "objectnet/mappings").mkdir()
+    with pytest.raises(UserError, match="objectnet is ObjectNet"):
+        read_folder(root, imagenet_wnids(), None)
+
+
+def test_all_unknown_is_not_dropped_for_a_list(tmp_path):
+    assert "is for a folder" in refusal(scoring(tmp_path), "--all_unknown true")
+
+
 def test_a_class_folder_may_have_sub_folders(tmp_path):
     root = folder_of(tmp_path, "cat/a.jpg", "dog/more/a.jpg", "wolf/more/a.jpg")
     assert read_folder(root, ["cat", "dog"], None).labels.tolist() == [0, 1, 2]
