@@ -44,10 +44,11 @@ def is_hub_name(name: str) -> bool:
 
 
 def _existing(path: Path) -> Path:
+    """A link keeps its own name and place, since a store such as git-annex or a hub's cache gives files others."""
     path = path.expanduser()
     if not path.exists():
         raise ValueError(f"{path} does not exist")
-    return path.resolve()
+    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
 
 
 def _file(path: Path) -> Path:

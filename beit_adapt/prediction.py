@@ -14,7 +14,7 @@ from beit_adapt.data.images import find_images, without_masks
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError, require_finite, some
-from beit_adapt.files import checksum, published, spreadsheet_text
+from beit_adapt.files import aliases, checksum, published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
 from beit_adapt.models.loading import load_model
@@ -101,6 +101,15 @@ def _rows(model: Classifier, paths: list[str], images: Tensor) -> Iterator[list[
         yield [spreadsheet_text(path), index, spreadsheet_text(model.class_names[index]), f"{confidence:.4f}"]
 
 
+def _require_own_place(out: Path, images: Path) -> None:
+    for place in aliases(images):
+        root = place if place.is_dir() else place.parent
+        if root.is_relative_to(out / "overlays") or out == root or out.is_relative_to(place):
+            raise UserError(f"--out: masks in {out} would mix with the images. Choose a folder outside {root}.")
+        if out == root.with_name("labels"):
+            raise UserError(f"--out: masks in {out} would replace the labels. Choose another folder.")
+
+
 def run(settings: PredictSettings) -> None:
     images = settings.images
     if (images / "images").is_dir() and (images / "labels").is_dir():
@@ -112,17 +121,8 @@ def run(settings: PredictSettings) -> None:
             faults = _write_table(model, root, names, settings)
         elif not isinstance(model, Segmenter):
             raise UserError(f"{settings.model} has no classes to predict. Give a classifier or a segmenter.")
-        elif (
-            root.is_relative_to(settings.out / "overlays")
-            or settings.out == root
-            or (images.is_dir() and settings.out.is_relative_to(root))
-        ):
-            raise UserError(
-                f"--out: masks in {settings.out} would mix with the images. Choose a folder outside {root}."
-            )
-        elif settings.out == root.with_name("labels"):
-            raise UserError(f"--out: masks in {settings.out} would replace the labels. Choose another folder.")
         else:
+            _require_own_place(settings.out, images)
             faults = _write_masks(model, root, names, settings)
     if faults:
         raise UserError("\n  ".join([f"{len(faults):,} of the images have no prediction:", *faults]))

@@ -10,11 +10,12 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError, some
+from beit_adapt.files import beside
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import keep_other_results, write_results
-from beit_adapt.training.run_folder import stored_results
+from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
 from openset_eval.folders import read_folder
@@ -60,7 +61,7 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         files = {"adapted" if path.name == FILE_NAMES["adapted"] else "source_only": path}
     if not files:
         raise UserError(f"--submission: {path} holds neither {' nor '.join(FILE_NAMES.values())}.")
-    names = stored_results(path if path.is_dir() else path.parent).get("class_names", [])
+    names = stored_results(path if path.is_dir() else beside(path, RESULTS_FILE)).get("class_names", [])
     known = settings.known_classes or len(names) or IMAGENET_CLASSES
     if not (settings.known_classes or names):
         say(f"Labels from {known:,} on count as unknown, as in VisDA. --known_classes changes that.")

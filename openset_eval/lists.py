@@ -10,7 +10,7 @@ import numpy as np
 
 from beit_adapt.data.images import SUFFIXES
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import numbered_lines
+from beit_adapt.files import beside, numbered_lines
 
 # A path runs to its last image suffix, so it may hold spaces and commas.
 LINE = re.compile(rf"""["']?(.*(?:{"|".join(map(re.escape, SUFFIXES))}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
@@ -75,7 +75,7 @@ def read_list(file: Path, root: Path | None) -> Targets:
             labels.append(class_number(fields[0], f"{file}, line {number}"))
         if labels and len(labels) != len(paths):
             raise UserError(f"{file}, line {number}: some lines have a label and some do not. Label all or none.")
-    return Targets(root or file.parent, paths, np.array(labels) if labels else None)
+    return Targets(root or beside(file, plain_path(paths[0])), paths, np.array(labels) if labels else None)
 
 
 def require_class_numbers(targets: Targets, class_names: Sequence[str], file: Path) -> None:

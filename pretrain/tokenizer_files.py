@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from beit_adapt.checks import OPENAI_TOKENIZER
 from beit_adapt.console import console, say
 from beit_adapt.errors import UserError
-from beit_adapt.files import cache_folder, published
+from beit_adapt.files import beside, cache_folder, published
 from beit_adapt.models.checkpoints import unpickle
 from beit_adapt.models.folder import find_folder, load_strictly, read_folder
 from beit_adapt.models.renaming import rename
@@ -82,7 +82,7 @@ def open_tokenizer(name: str) -> Tokenizer:
     elif folder := find_folder(path):
         config, tensors = read_folder(folder, TokenizerConfig)
     elif (encoder := path if path.is_file() else path / "encoder.pkl").exists():
-        config, tensors = _from_pickles(encoder, encoder.with_name("decoder.pkl"))
+        config, tensors = _from_pickles(encoder, beside(encoder, "decoder.pkl") / "decoder.pkl")
     else:
         raise UserError(f"--tokenizer: {path} is not a run of `beit-adapt tokenizer`, and holds no encoder.pkl.")
     tokenizer = Tokenizer(config)

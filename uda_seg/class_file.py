@@ -7,7 +7,7 @@ from pathlib import Path
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import checksum, numbered_lines
+from beit_adapt.files import beside, checksum, numbered_lines
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import COLOUR, IGNORE, Coding, colour_value, describe_value
 
@@ -69,7 +69,7 @@ def read_class_file(path: Path) -> Coding:
 
 def nearby_class_file(data: LabelledSplit) -> Path | None:
     """In the set's folder or beside it. A benchmark has its own classes."""
-    places = () if data.layout.ids else (data.root, data.root.parent)
+    places = () if data.layout.ids else (data.root, beside(data.root, CLASS_FILE))
     return next((folder / CLASS_FILE for folder in places if (folder / CLASS_FILE).is_file()), None)
 
 

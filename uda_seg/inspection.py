@@ -69,7 +69,7 @@ def _print(survey: Survey, page: Path) -> None:
 
 
 def run(settings: InspectSettings) -> None:
-    if settings.out.is_relative_to(settings.data):
+    if settings.out.is_relative_to(settings.data.resolve()):
         raise UserError(f"--out: a picture in {settings.out} would join the data. Choose a folder outside it.")
     survey = survey_of(settings)
     summary = f"{survey.images:,} images; laid out as {survey.layout}; {len(survey.problems):,} problem(s)."

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.images import find_images, opened, without_masks
 from beit_adapt.errors import UserError, some
+from beit_adapt.files import aliases
 from beit_adapt.models.architectures import Size
 from uda_seg.masks import IGNORE, Coding
 
@@ -67,8 +68,9 @@ def _is_gta(labels: Path) -> bool:
 def detect_layout(root: Path) -> Layout:
     if not root.is_dir():
         raise UserError(f"{root} is a file. Give the folder of a data set.")
-    if root.name in (CITYSCAPES.images, ACDC.images):  # read as plain images, it would mix all splits
-        raise UserError(f"{root} is one part of a data set. Give the folder that holds it, {root.parent}.")
+    for place in aliases(root):
+        if place.name in (CITYSCAPES.images, ACDC.images):  # read as plain images, it would mix all splits
+            raise UserError(f"{place} is one part of a data set. Give the folder that holds it, {place.parent}.")
     return next((layout for layout in (CITYSCAPES, ACDC, SYNTHIA, OWN) if (root / layout.images).is_dir()), IMAGES_ONLY)
 
 

@@ -9,6 +9,7 @@ from beit_adapt.data.images import SUFFIXES, is_clutter
 from beit_adapt.data.remote_shards import RemoteShards
 from beit_adapt.data.shards import INFO_FILE, LocalShards
 from beit_adapt.errors import UserError, some
+from beit_adapt.files import aliases
 
 
 def open_images(address: str, split: str = "train") -> ImageSet:
@@ -17,7 +18,7 @@ def open_images(address: str, split: str = "train") -> ImageSet:
         return RemoteShards(address, split)
     path = Path(address)
     if path.is_file():
-        if path.suffix != ".tar":
+        if all(place.suffix != ".tar" for place in aliases(path)):
             raise UserError(f"{path} is a file. Give a folder of images or of .tar shards.")
         return LocalShards(path.parent, [path.name], split, use_info=False)
     path = split_folder(path, split)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import published, read_json, require_version, write_json
+from beit_adapt.files import aliases, beside, published, read_json, require_version, write_json
 from beit_adapt.models.architectures import ModelConfig
 from beit_adapt.models.checkpoints import read_tensors
 
@@ -55,8 +55,8 @@ def write_folder(folder: Path, config: Any, tensors: Mapping[str, Tensor]) -> No
 
 def find_folder(path: Path) -> Path | None:
     """The model folder that `path` is or, being a run, holds. None if it is something else."""
-    if path.name == WEIGHTS_FILE:
-        path = path.parent
+    if any(place.name == WEIGHTS_FILE for place in aliases(path)):
+        path = beside(path, CONFIG_FILE)
     for folder in (path, path / "model"):
         if (folder / CONFIG_FILE).is_file() and "format_version" in read_json(folder / CONFIG_FILE):
             return folder

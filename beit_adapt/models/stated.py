@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import read_json
+from beit_adapt.files import aliases, read_json
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
@@ -111,8 +111,10 @@ def _from_timm(name: str, options: dict[str, Any], file: Path) -> dict[str, Any]
 
 def read_stated(file: Path, inside: dict[str, Any]) -> Stated:
     """`inside` is what the checkpoint itself holds. A file of the user's, `<checkpoint>.json`, has the last word."""
-    names = [*(CONFIG_FILES if file.name in WEIGHT_FILES else ()), f"{file.name}.json"]
-    paths = [path for path in map(file.with_name, names) if path.is_file()]
+    places = aliases(file)[::-1]
+    configs = [place.with_name(name) for place in places if place.name in WEIGHT_FILES for name in CONFIG_FILES]
+    corrections = [place.with_name(f"{place.name}.json") for place in places]
+    paths = [path for path in dict.fromkeys(configs + corrections) if path.is_file()]
     keys: dict[str, Any] = {}
     for path, content in [(file, inside), *((path, read_json(path)) for path in paths)]:
         if not isinstance(content, dict):

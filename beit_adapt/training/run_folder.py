@@ -41,7 +41,13 @@ def stored_results(folder: Path) -> dict[str, Any]:
 
 
 def run_of(model: Path) -> Path:
-    return model.parent if model.name == "model" else model
+    return model.resolve().parent if model.resolve().name == "model" else model
+
+
+def _links_followed(settings: dict[str, Any]) -> dict[str, Any]:
+    """So that another name for the same data is no change, and a link that now points elsewhere is one."""
+    paths = {key: value for key, value in settings.items() if isinstance(value, str) and value.startswith("/")}
+    return settings | {key: str(Path(value).resolve()) for key, value in paths.items()}
 
 
 class RunFolder:
@@ -59,7 +65,7 @@ class RunFolder:
         """Refuse a folder that holds something else, or progress made under other settings."""
         record = _record_of(self.path)
         if record.exists() and (self.states.steps() or (self.model / WEIGHTS_FILE).exists()):
-            before, now = stored_settings(self.path), flatten(self.settings)
+            before, now = map(_links_followed, (stored_settings(self.path), flatten(self.settings)))
             # A setting that the earlier start did not know came with a later release.
             changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
             if changed:
@@ -80,9 +86,9 @@ class RunFolder:
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
         self.check()
-        for path in (self.record, self.config):
+        for path, settings in ((self.record, _links_followed(self.settings)), (self.config, self.settings)):
             with published(path) as draft:
-                draft.write_text(yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+                draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         self.states.folder.mkdir(exist_ok=True)
 
     def close(self) -> None:

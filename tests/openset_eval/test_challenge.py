@@ -2,6 +2,7 @@ import os
 import shutil
 from itertools import count
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -107,6 +108,9 @@ def test_source_statistics_are_saved_for_reuse(visda, trainers, world, tmp_path,
     assert results(tmp_path / "second") == results(tmp_path / "first")
     cli(trainers["finetune"], "--out", tmp_path / "other")
     assert "another model" in refusal(command, tmp_path / "third", "--source", saved, "--model", tmp_path / "other")
+    np.save(tmp_path / "array.npy", np.zeros(3))
+    array = (tmp_path / "array.npy").rename(tmp_path / "array.npz")
+    assert "is not a source_statistics.npz" in refusal(command, tmp_path / "fourth", "--source", array)
 
 
 def test_missing_and_damaged_images_stop_the_evaluation(classifier, world, tmp_path):
