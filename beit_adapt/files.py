@@ -16,6 +16,7 @@ from beit_adapt.errors import UserError
 
 MAX_TEXT_BYTES = 4 << 30
 CONTENTS = ".contents"
+RUN_RECORD_FILE = ".started-with.yaml"  # users edit a run's config.yaml, so that cannot be what is compared
 Arrays = dict[str, np.ndarray]
 
 

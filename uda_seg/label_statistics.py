@@ -43,7 +43,7 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
     def count_all() -> Arrays:
         return {"counts": np.stack(list(read_all(count, len(data), "Reading masks")))}
 
-    key = [1, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
+    key = [2, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
     counts = cached_arrays("label-statistics", key, count_all)["counts"]
     for index in np.flatnonzero(~counts.any(1)):  # the fault may have passed
         counts[index] = count(int(index))

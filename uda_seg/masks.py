@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from beit_adapt.data.images import opened
+from beit_adapt.data.images import UPRIGHT, is_cut_to_top_byte, opened, orientation
 from beit_adapt.errors import DamagedImage, UserError, some
 
 IGNORE = 255
 COLOUR = 1 << 24  # marks a value as a packed RGB colour
 UNEXPLAINED = -1
-MIN_JPEG_GAP = 48
+MIN_JPEG_GAP, JPEG_BLOCK, JPEG_NOISE = 48, 8, 8
 EXPLAIN = "Say what they mean in the class file ('road: 7', 'road: 128,64,128'), or pass --ignore_label."
 
 
@@ -75,9 +75,11 @@ class Coding:
         return replace(self, classes=self.classes | ignored, declared=declared)
 
     def meaning(self, value: int) -> int:
-        """A class number, IGNORE or UNEXPLAINED. A grey colour can stand for a declared number."""
-        if value & COLOUR and len(set(_channels(value))) == 1 and value & 255 in self.declared:
-            value = value if value in self.classes else value & 255
+        """A class number, IGNORE or UNEXPLAINED. A number and the colour of that grey can stand for each other."""
+        red, green, blue = _channels(value)
+        if value not in self.declared and red == green == blue <= 255:
+            twin = red if value & COLOUR else colour_value(red, red, red)
+            value = twin if twin in self.declared else value
         return self.classes.get(value, IGNORE if self.ignores_other_ids and not value & COLOUR else UNEXPLAINED)
 
     @property
@@ -85,9 +87,20 @@ class Coding:
         return any(value & COLOUR for value in self.classes)
 
 
+def _holds_stranger(pixels: np.ndarray, far: np.ndarray) -> bool:
+    """Blurred edges lie far from every value too, but they are few, and never fill one of JPEG's blocks evenly."""
+    rows, columns = (side - side % JPEG_BLOCK for side in far.shape)
+    blocks = rows // JPEG_BLOCK, JPEG_BLOCK, columns // JPEG_BLOCK, JPEG_BLOCK
+    all_far = far[:rows, :columns].reshape(blocks).all((1, 3))
+    suspects = pixels[:rows, :columns].reshape(*blocks, 3).swapaxes(1, 2)[all_far]
+    return bool(far.mean() > 0.5 or (np.ptp(suspects, axis=(1, 2)) < JPEG_NOISE).all(1).any())
+
+
 def _snap(pixels: np.ndarray, coding: Coding, path: Path) -> np.ndarray:
     """JPEG blurs values. The nearest declared one is safe only where they lie far apart."""
     values = sorted(coding.declared)
+    if values and values[-1] <= IGNORE - MIN_JPEG_GAP:
+        values.append(IGNORE)
     colours = np.array([_channels(value) for value in values], dtype=np.int32).reshape(-1, 3)
     gaps = np.abs(colours[:, None] - colours).max(2)[np.triu_indices(len(values), 1)]
     if not values or gaps.min() < MIN_JPEG_GAP:
@@ -100,23 +113,38 @@ def _snap(pixels: np.ndarray, coding: Coding, path: Path) -> np.ndarray:
         distance = np.square(pixels - colour).sum(2)
         nearest[distance < least] = value
         least = np.minimum(least, distance)
-    if np.median(least) > MIN_JPEG_GAP**2 / 4:
-        raise UserError(f"{path} holds {some(np.unique(pixels).tolist())}, mostly far from the class file's values.")
+    if _holds_stranger(pixels, far := least > MIN_JPEG_GAP**2 / 4):
+        colours, counts = np.unique(pixels[far], axis=0, return_counts=True)
+        stranger = describe_value(colour_value(*colours[counts.argmax()].tolist()))
+        raise UserError(f"{path} has areas far from the class file's values, such as {stranger}. {EXPLAIN}")
     return nearest
 
 
-def _red_channel(path: Path) -> np.ndarray:
+def _deep_colours(path: Path) -> np.ndarray:
+    """(height, width, 3), with red last."""
     import cv2  # Pillow reads 16-bit colour wrongly, without an error
 
     pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.ndim != 3:
         raise DamagedImage(f"{path} cannot be read as a three-channel label.")
-    return pixels[:, :, 2]
+    return pixels[:, :, :3]
+
+
+def _deep_numbers(image: Image.Image, path: Path) -> np.ndarray | None:
+    """None where 8 bits were stretched to 16, so that the top byte has them."""
+    pixels = _deep_colours(path)
+    if not (pixels % 257).any() or not (pixels % 256).any():
+        return None
+    if (pixels != pixels[:, :, :1]).any() or orientation(image) != UPRIGHT:
+        raise UserError(f"{path} has colours of 16 bits. Save it with 8, or as one grey channel.")
+    return pixels[:, :, 0]
 
 
 def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
     if coding.in_red_channel:
-        return _red_channel(path)
+        return _deep_colours(path)[:, :, 2]
+    if is_cut_to_top_byte(image) and (numbers := _deep_numbers(image, path)) is not None:
+        return numbers
     ImageOps.exif_transpose(image, in_place=True)
     if image.format in ("JPEG", "MPO"):
         return _snap(np.asarray(image.convert("RGB")), coding, path)
@@ -125,7 +153,7 @@ def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
         image = (
             Image.fromarray(np.asarray(image).astype(bool) * np.uint8(1)) if bilevel_means_one else image.convert("L")
         )
-    if len(image.getbands()) == 1 and not coding.has_colours:
+    if len(image.getbands()) == 1 and not (image.mode == "P" and coding.has_colours):
         return np.asarray(image).astype(np.int32, copy=False) if image.mode in ("I", "F") else np.asarray(image)
     red, green, blue = np.asarray(image.convert("RGB"), dtype=np.int32).transpose(2, 0, 1)
     is_grey = not coding.has_colours and np.array_equal(red, green) and np.array_equal(green, blue)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from beit_adapt.checks import is_url
 from beit_adapt.data.image_sets import FolderImages, ImageSet, split_folder
-from beit_adapt.data.images import SUFFIXES, is_clutter
+from beit_adapt.data.images import files_below, is_clutter, is_image
 from beit_adapt.data.remote_shards import RemoteShards
 from beit_adapt.data.shards import INFO_FILE, LocalShards
 from beit_adapt.errors import UserError, some
@@ -24,6 +24,6 @@ def open_images(address: str, split: str = "train") -> ImageSet:
     path = split_folder(path, split)
     entries = sorted(entry.name for entry in os.scandir(path) if not is_clutter(entry.name))
     tars = [name for name in entries if name.endswith(".tar")]
-    if tars and INFO_FILE not in entries and any(file.suffix.lower() in SUFFIXES for file in path.rglob("[!.]*")):
+    if tars and INFO_FILE not in entries and any(map(is_image, files_below(path))):
         raise UserError(f"{path} holds both images and archives ({some(tars, 3)}). Move one kind away.")
     return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)

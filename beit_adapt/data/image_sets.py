@@ -4,6 +4,7 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
-from beit_adapt.data.images import find_images, is_clutter, read_image
+from beit_adapt.data.images import MASK_FOLDER, find_images, is_clutter, read_image, stem_of
 from beit_adapt.data.loader import read_all
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
@@ -20,7 +21,7 @@ from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
 NO_LABEL = -1
 TRAINING, HELD_OUT = ("train", "training"), ("val", "validation", "valid", "test", "testing")
-IMAGES_BESIDE = {"labels": "images", "gtFine": "leftImg8bit", "gt": "rgb_anon", "GT": "RGB"}  # by folder of masks
+IMAGE_FOLDERS = ("images", "img_dir", "JPEGImages", "leftImg8bit", "rgb_anon", "RGB")  # beside masks
 
 
 class ImageSet(ABC):
@@ -115,13 +116,17 @@ def split_folder(root: Path, split: str) -> Path:
 
 
 def _refuse_masks(root: Path, names: list[str]) -> None:
-    for folder in sorted({name.rpartition("/")[0] for name in names}):
-        for place in (Path(folder), *Path(folder).parents):
-            if place.name in IMAGES_BESIDE and (images := (root / place).with_name(IMAGES_BESIDE[place.name])).is_dir():
-                raise UserError(
-                    f"{root / place} holds masks, which would pass as images. Give {images}, or a folder of links to "
-                    "several such folders."
-                )
+    """A class may be called `mask` too, so the folder must also lie beside one of images, or repeat their names."""
+    suspects = [match for match in map(MASK_FOLDER.search, names) if match]
+    stems = set(map(stem_of, names)) if suspects else set()
+    is_folder = cache(Path.is_dir)
+    for match in suspects:
+        above, below = match.string[: match.end(1)], match.string[match.end() :]
+        if above + stem_of(below) in stems or any(is_folder(root / above / name) for name in IMAGE_FOLDERS):
+            raise UserError(
+                f"{root / above / match[2]} holds masks, which would pass as images. Give the images alone, or a "
+                "folder of links to them."
+            )
 
 
 class FolderImages(ImageSet):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, some
+from beit_adapt.files import RUN_RECORD_FILE
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -32,24 +33,32 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def files_below(folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Links are followed, except back into a folder above them. A run's pictures are no data, wherever it lies."""
+    if (real := os.path.realpath(folder)) in above or (prefix and Path(folder, RUN_RECORD_FILE).exists()):
+        return
+    for entry in list(os.scandir(folder)):
+        if is_clutter(entry.name):
+            continue
+        if entry.is_dir():
+            yield from files_below(entry.path, f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def stem_of(name: str) -> str:
+    """With its folders, and without its suffix."""
+    return name.rpartition(".")[0] or name
+
+
 def find_images(root: Path) -> list[str]:
-    """Sorted paths below `root`, relative to it. Links are followed, except back into a folder above them."""
-    found, unread = [], []
-
-    def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
-        if (real := os.path.realpath(folder)) in above:
-            return
-        for entry in os.scandir(folder):
-            if is_clutter(entry.name):
-                continue
-            if entry.is_dir():
-                visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif entry.name.lower().endswith(SUFFIXES):
-                found.append(prefix + entry.name)
-            elif entry.name.lower().endswith(UNREAD_SUFFIXES):
-                unread.append(prefix + entry.name)
-
-    visit(str(root), "", frozenset())
+    """Sorted paths below `root`, relative to it."""
+    names = list(files_below(root))
+    found, unread = list(filter(is_image, names)), [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]
     if unread:
         say(f"These images in {root} are left out until they are converted to JPEG or PNG: {some(sorted(unread), 3)}.")
     if not found:
@@ -99,7 +108,8 @@ def orientation(image: Image.Image) -> int:
 def upright_size(path: Path) -> tuple[int, int]:
     """Height and width as `read_image` returns them, from the header alone."""
     with opened(path, path) as image:
-        return (image.width, image.height) if orientation(image) >= FIRST_SIDEWAYS else (image.height, image.width)
+        sideways = orientation(image) >= FIRST_SIDEWAYS and image.format != "TIFF"  # whose size Pillow has turned
+        return (image.width, image.height) if sideways else (image.height, image.width)
 
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
@@ -109,11 +119,16 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
     return (pixels.clip(min=0) >> (depth - 8)).astype(np.uint8)
 
 
+def is_cut_to_top_byte(image: Image.Image) -> bool:
+    """Pillow keeps 16 bits only for plain grey. Ask before the image is decoded."""
+    return isinstance(image, ImageFile) and bool(re.search(r"(RGB[AX]?|LA);16[BLN]|'RGB', 65535", str(image.tile)))
+
+
 def as_shown(image: Image.Image) -> Image.Image:
     """8-bit RGB, turned upright as a viewer shows it. Decodes an image that is `opened`."""
-    deep_colour = isinstance(image, ImageFile) and re.search(r"RGB[AX]?;16[BLN]", str(image.tile))
+    deep_colour = is_cut_to_top_byte(image)
     image.load()
-    if deep_colour and np.asarray(image)[..., :3].max() < 16:  # Pillow keeps only the top byte
+    if deep_colour and np.asarray(image)[..., :3].max() <= 16:
         raise ValueError("its colours fill at most 12 of their 16 bits, which is black; scale them to the full range")
     with suppress(Exception):  # broken EXIF leaves the image as it is stored
         ImageOps.exif_transpose(image, in_place=True)

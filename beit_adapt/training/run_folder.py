@@ -10,19 +10,18 @@ from typing import IO, Any
 import yaml
 
 from beit_adapt.errors import UserError
-from beit_adapt.files import published, read_json
+from beit_adapt.files import RUN_RECORD_FILE, published, read_json
 from beit_adapt.models.folder import WEIGHTS_FILE
 from beit_adapt.training.metrics_log import MetricsLog, flatten
 from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
 CONFIG_FILE = "config.yaml"
-RECORD_FILE = ".started-with.yaml"  # users edit config.yaml and pass it back, so that cannot be what is compared
 RESULTS_FILE = "results.json"
 
 
 def _record_of(run: Path) -> Path:
-    return run / RECORD_FILE if (run / RECORD_FILE).exists() else run / CONFIG_FILE  # a copy may lack hidden files
+    return record if (record := run / RUN_RECORD_FILE).exists() else run / CONFIG_FILE  # a copy may lack hidden files
 
 
 def stored_settings(run: Path) -> dict[str, Any]:
@@ -58,7 +57,7 @@ class RunFolder:
         self.settings: dict[str, Any] = json.loads(json.dumps(asdict(settings), default=str))
         self.config, self.model, self.results = self.path / CONFIG_FILE, self.path / "model", self.path / RESULTS_FILE
         self.states, self.log = States(self.path / "state"), MetricsLog(self.path)
-        self.record = self.path / RECORD_FILE
+        self.record = self.path / RUN_RECORD_FILE
         self.lock: IO[str] | None = None
 
     def check(self) -> None:

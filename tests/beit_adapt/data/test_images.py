@@ -34,7 +34,7 @@ def test_every_mode_gives_the_same_rgb(name, image, tmp_path):
     assert np.array_equal(read_image(save(image, tmp_path / name)), np.full((6, 8, 3), 100))
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.ppm"])
 def test_colours_that_would_be_read_as_black_are_refused(name, tmp_path):
     cv2.imwrite(tmp_path / name, np.full((6, 8, 3), 100 * 257, np.uint16))
     assert read_pixels(tmp_path / name).unique().tolist() == [100]
@@ -54,7 +54,7 @@ def test_a_png_named_jpeg_and_broken_exif_are_read(tmp_path):
     assert read_image(save(noise(6, 8), tmp_path / "b.jpg", exif=b"Exif\0\0MM\0*\xff\xff\xff")).size == (8, 6)
 
 
-@pytest.mark.parametrize("name", ["turned.png", "turned.jpg"])
+@pytest.mark.parametrize("name", ["turned.png", "turned.jpg", "turned.tif"])
 def test_exif_rotation(name, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -91,6 +91,23 @@ def test_clutter_is_never_a_class_or_a_sample(tmp_path):
     (tmp_path / "dog/loop").symlink_to(tmp_path)
     images = open_images(str(tmp_path))
     assert (images.class_names, len(images), images.image(0).size) == (("café", "dog"), 2, (4, 4))
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("night/a.jpg", "night/labels/a.png"), ("x/a.jpg", "Masks/x/a.png"), ("images/a.jpg", "masks/a_mask.png")],
+)
+def test_masks_never_pass_as_images(image, mask, tmp_path):
+    for name in (image, mask):
+        save(noise(4, 4), tmp_path / name)
+    with pytest.raises(UserError, match="s holds masks"):
+        open_images(str(tmp_path))
+
+
+def test_a_class_may_be_called_mask(tmp_path):
+    for name in ("mask/1.jpg", "no_mask/1.jpg"):
+        save(noise(4, 4), tmp_path / name)
+    assert open_images(str(tmp_path)).class_names == ("mask", "no_mask")
 
 
 def test_a_subset_of_imagenet_is_not_renumbered(tmp_path):
