@@ -11,10 +11,29 @@ from webdataset import TarWriter
 from beit_adapt.console import Progress, say
 from beit_adapt.data.image_sets import NO_LABEL, FolderImages, split_folder
 from beit_adapt.data.images import opened
+from beit_adapt.data.loader import read_all
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
 from beit_adapt.files import checksum, filled, require_empty, write_json
 from beit_adapt.settings import ShardSettings
+
+
+def _readable(images: FolderImages) -> list[int]:
+    """Each is decoded, since the header does not show that a file is cut short."""
+
+    def fault(index: int) -> str | None:
+        try:
+            images.pixels(index)
+        except ImageOutOfReach:
+            raise
+        except DamagedImage as damage:
+            return str(damage)
+        return None
+
+    faults = list(read_all(fault, len(images), "Checking"))
+    for cause in filter(None, faults):
+        say(f"Left out: {cause}")
+    return [index for index, cause in enumerate(faults) if cause is None]
 
 
 def _sample(images: FolderImages, index: int, label: int) -> dict[str, str | bytes]:
@@ -33,27 +52,21 @@ def _write_split(
     images: FolderImages, labels: dict[int, int], prefix: str, folder: Path, settings: ShardSettings
 ) -> dict[str, Any]:
     """Returns its entry in the list. `labels` takes the folder's class numbers to those that are written."""
-    order = np.random.default_rng(settings.seed).permutation(len(images)).tolist()
+    order = np.random.default_rng(settings.seed).permutation(_readable(images)).tolist()
+    if not order:
+        raise UserError(f"None of the images in {images.root} can be read.")
     lengths: dict[str, int] = {}
     with Progress("Sharding", len(order)) as progress:
         for members in sliced(order, settings.samples_per_shard):
             name = f"{prefix}-{len(lengths):06d}.tar"
-            lengths[name] = 0
+            lengths[name] = len(members)
             with (folder / name).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
                 for index in members:
-                    try:
-                        writer.write(_sample(images, index, labels.get(images.label_or_none(index), NO_LABEL)))
-                        lengths[name] += 1
-                    except ImageOutOfReach:
-                        raise
-                    except DamagedImage as damage:
-                        say(f"Left out: {damage}")
+                    writer.write(_sample(images, index, labels.get(images.label_or_none(index), NO_LABEL)))
                     progress.advance()
-    if not (written := sum(lengths.values())):
-        raise UserError(f"None of the images in {images.root} can be read.")
-    say(f"Wrote {written} of {len(images)} images in {images.root} as {len(lengths)} shard(s) in {settings.out}.")
+    say(f"Wrote {len(order)} of {len(images)} images in {images.root} as {len(lengths)} shard(s) in {settings.out}.")
     return {
-        "num_samples": written,
+        "num_samples": len(order),
         "filenames": list(lengths),
         "shard_lengths": list(lengths.values()),
         "shard_bytes": [(folder / name).stat().st_size for name in lengths],

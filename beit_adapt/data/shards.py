@@ -127,7 +127,10 @@ class LocalShards(Shards):
 
 
 def _names_in_split(tars: list[str], split: str) -> list[str]:
-    """With no list to go by, file names keep validation shards out of training, and the reverse."""
-    training = [name for name in tars if re.search(r"(^|[-_.])train", name)]
-    validation = [name for name in tars if re.search(r"(^|[-_.])val", name)]
-    return (training if split == "train" else validation) if training and validation else tars
+    """With no list to go by, file names keep held-out shards out of training, and the reverse."""
+    training, validation, test = (
+        [name for name in tars if re.search(rf"(^|[-_.]){word}", name, re.IGNORECASE)]
+        for word in ("train", "val", "test")
+    )
+    held_out = [name for name in validation if name not in training] or [name for name in test if name not in training]
+    return (training if split == "train" else held_out) if training and held_out else tars

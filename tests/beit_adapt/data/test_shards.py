@@ -17,7 +17,7 @@ from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError
-from tests.support import Payload, cli, labelled, png, refusal, save, served, write_tar
+from tests.support import Payload, cli, labelled, noise, png, refusal, save, served, write_tar
 
 
 def contents(images):
@@ -203,11 +203,14 @@ def test_a_download_with_other_content_is_not_kept(shards, tmp_path, monkeypatch
     assert contents(remote) == contents(open_images(str(shards)))
 
 
-def test_sharding_passes_over_a_dead_link_but_not_over_a_disk_that_has_gone(world, tmp_path, monkeypatch, capsys):
+def test_sharding_passes_over_broken_files_but_not_over_a_disk_that_has_gone(world, tmp_path, monkeypatch, capsys):
     images = shutil.copytree(world / "scenes/dusk_val/images", tmp_path / "images")
     (images / "link.png").symlink_to("nothing")
+    for cut in (save(noise(64, 64), images / name) for name in ("cut.jpg", "cut.png")):
+        cut.write_bytes(cut.read_bytes()[:1500])
     cli("shard", images, "--out", tmp_path / "whole")
-    assert "Wrote 12 of 13 images" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Wrote 12 of 15 images" in shown and all(name in shown for name in ("link.png", "cut.jpg", "cut.png"))
     monkeypatch.setattr(Progress, "advance", lambda _: shutil.rmtree(images, ignore_errors=True))
     assert "No such file" in refusal("shard", images, "--out", tmp_path / "cut")
     assert not (tmp_path / "cut/_info.json").exists()
@@ -237,6 +240,13 @@ def test_sharding_takes_the_training_split_alone(world, tmp_path):
         shutil.copytree(world / "objects" / domain, tmp_path / "data" / split)
     cli("shard", tmp_path / "data", "--out", tmp_path / "shards")
     assert open_images(str(tmp_path / "shards")).class_names == ("car", "house", "tent", "tree")
+
+
+@pytest.mark.parametrize("held_out", ["val", "test", "Test", "val test"])
+def test_held_out_shards_are_not_trained_on(held_out, tmp_path):
+    for length, name in enumerate(["train", *held_out.split()], start=2):
+        write_tar(tmp_path / f"birds-{name}-000.tar", labelled(range(length)))
+    assert [len(open_images(str(tmp_path), split)) for split in ("train", "validation")] == [2, 3]
 
 
 def test_listed_names_never_reach_a_shell(tmp_path):
