@@ -83,6 +83,14 @@ def find_coding(source: LabelledSplit, class_file: Path | None) -> Coding:
     return coding
 
 
+def with_ignored(coding: Coding, label: int | None, *sets: LabelledSplit) -> Coding:
+    """A benchmark's masks are read by its own ids, which `coding` does not change."""
+    readings = [data.coding(coding) for data in sets]
+    if label is not None and all(each is not coding and each.meaning(label) != IGNORE for each in readings):
+        raise UserError(f"--ignore_label {label} is for own masks. The values of {sets[0].layout.name} are fixed.")
+    return coding.ignoring(label)
+
+
 def matched_coding(class_file: Path, class_names: tuple[str, ...]) -> Coding:
     """For a set that is scored: its classes are matched to the model's by name."""
     coding = read_class_file(class_file)
@@ -92,12 +100,12 @@ def matched_coding(class_file: Path, class_names: tuple[str, ...]) -> Coding:
     return coding.in_order(class_names)
 
 
-def scored_coding(data: LabelledSplit, training: Coding, source_checksum: str) -> Coding:
+def scored_coding(data: LabelledSplit, training: Coding, source_checksums: str) -> Coding:
     """A set's own class file goes before the training's, unless it is the source's or a copy of that.
 
     Numbers that it does not mention stay ignored.
     """
-    if (class_file := nearby_class_file(data)) is None or checksum(class_file) == source_checksum:
+    if (class_file := nearby_class_file(data)) is None or checksum(class_file) in source_checksums:
         return training
     coding = matched_coding(class_file, training.class_names)
     ignored = {value for value, index in training.classes.items() if index == IGNORE and not value & COLOUR}

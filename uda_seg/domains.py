@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
+from beit_adapt.console import say
 from beit_adapt.data.order import SampleOrder, Stream
 from beit_adapt.errors import DamagedImage, UserError
 from beit_adapt.files import checksum, digest
 from beit_adapt.training.damage import DamageLog
-from uda_seg.class_file import find_coding, nearby_class_file, scored_coding
+from uda_seg.class_file import find_coding, nearby_class_file, scored_coding, with_ignored
 from uda_seg.crops import Cropper
 from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
@@ -29,10 +30,13 @@ class Domains:
         self.source = source = LabelledSplit(settings.source, "train")
         self.given_target = target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
+        if self.target:
+            say(f"{len(self.target):,} target images in {self.target.root / self.target.layout.images}.")
         self.val = _validation_set(settings)
 
-        self.coding = find_coding(source, settings.classes).ignoring(settings.ignore_label)
-        self.class_file_checksum = checksum(nearby) if (nearby := nearby_class_file(source)) else ""
+        labelled = filter(None, (source, self.val))
+        self.coding = with_ignored(find_coding(source, settings.classes), settings.ignore_label, *labelled)
+        self.class_file_checksum = " ".join(map(checksum, filter(None, (nearby_class_file(source), settings.classes))))
         meanings = self.coding.class_names, self.coding.as_pairs()
         self.identity = digest([source.names, self.target and self.target.names, meanings, mask_checksums(source)])
         self.source_coding = source.coding(self.coding)

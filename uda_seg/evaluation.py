@@ -21,7 +21,7 @@ from beit_adapt.reports.writing import keep_other_results, write_results
 from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, segment
 from beit_adapt.training.run_folder import run_of, stored_settings
 from beit_adapt.training.task import Results
-from uda_seg.class_file import matched_coding, scored_coding
+from uda_seg.class_file import matched_coding, scored_coding, with_ignored
 from uda_seg.label_statistics import require_scorable
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import Coding, read_mask
@@ -109,7 +109,7 @@ def run(settings: EvaluateSettings) -> None:
     model = load_kind(settings.model, Segmenter)
     recipe = stored_settings(run_of(Path(settings.model)))  # for `summarize`: the run may be moved or made anew
     apply_overrides(model, settings)
-    coding = _own_coding(model, data, settings.classes).ignoring(settings.ignore_label)
+    coding = with_ignored(_own_coding(model, data, settings.classes), settings.ignore_label, data)
     require_scorable(data, data.coding(coding))
     with inferring(model, settings.precision):
         results = evaluate(model, data, coding, settings.workers)

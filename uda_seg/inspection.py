@@ -10,7 +10,7 @@ from beit_adapt.errors import UserError
 from beit_adapt.pictures import save_sheet
 from beit_adapt.reports.page import Section, Table, write_page
 from beit_adapt.reports.sections import sheet
-from uda_seg.class_file import find_coding
+from uda_seg.class_file import find_coding, with_ignored
 from uda_seg.layouts import IMAGES_ONLY, ImageSplit, LabelledSplit, detect_layout
 from uda_seg.mask_survey import MaskSurvey
 from uda_seg.masks import Coding
@@ -21,7 +21,7 @@ PRINTED_ROWS, LISTED_PROBLEMS = 40, 1000
 
 def _survey_masks(survey: Survey, data: LabelledSplit, readable: list[int], settings: InspectSettings) -> None:
     try:
-        coding = data.coding(find_coding(data, settings.classes).ignoring(settings.ignore_label))
+        coding = data.coding(with_ignored(find_coding(data, settings.classes), settings.ignore_label, data))
     except UserError as problem:
         survey.problems.insert(0, str(problem))
         coding = Coding.plain(())

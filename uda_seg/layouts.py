@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from beit_adapt.data.images import find_images, opened, without_masks
+from beit_adapt.data.images import files_below, find_images, is_image, opened, stem_of, without_masks
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import aliases
 from beit_adapt.models.architectures import Size
@@ -53,6 +54,7 @@ ACDC = Layout(
 SYNTHIA = Layout("SYNTHIA", "RGB", "GT/LABELS", SYNTHIA_IDS, (760, 1280))
 GTA5 = Layout("GTA5", "images", "labels", CITYSCAPES_IDS, (720, 1280))
 OWN = Layout("own data", "images", "labels")
+OWN_RGB = replace(OWN, images=SYNTHIA.images)  # as beside a camera's depth maps
 IMAGES_ONLY = Layout("images", ".", "labels")
 
 
@@ -71,11 +73,18 @@ def detect_layout(root: Path) -> Layout:
     for place in aliases(root):
         if place.name in (CITYSCAPES.images, ACDC.images):  # read as plain images, it would mix all splits
             raise UserError(f"{place} is one part of a data set. Give the folder that holds it, {place.parent}.")
-    return next((layout for layout in (CITYSCAPES, ACDC, SYNTHIA, OWN) if (root / layout.images).is_dir()), IMAGES_ONLY)
+    layouts = CITYSCAPES, ACDC, *[SYNTHIA] * (root / SYNTHIA.labels).is_dir(), OWN, OWN_RGB
+    return next((layout for layout in layouts if (root / layout.images).is_dir()), IMAGES_ONLY)
 
 
-def _stem(name: str) -> str:
-    return str(PurePosixPath(name).with_suffix(""))
+def _mention_other_images(root: Path, layout: Layout, taken: int) -> None:
+    """Without labels/, a folder named images/ may be the whole set or just one camera's."""
+    found = without_masks(sorted(filter(is_image, files_below(root))))
+    if others := [name for name in found if not name.startswith(f"{layout.images}/")]:
+        cause = f"{root} has {len(others):,} images outside {layout.images}/, such as {some(others, 2)}"
+        if len(others) >= taken:
+            raise UserError(f"{cause}. Give {root / layout.images} for those in it alone, or rename it to take all.")
+        say(f"{cause}. They are passed over.")
 
 
 class ImageSplit:
@@ -83,17 +92,18 @@ class ImageSplit:
 
     def __init__(self, root: Path, split: str) -> None:
         self.root, self.split, self.layout = root, split, detect_layout(root)
-        pattern = self.layout.split_pattern.format(split=re.escape(split))
-        self.names = [
-            name
-            for name in find_images(root / self.layout.images)
-            if re.match(pattern, name) and name.endswith(self.layout.image_ending)
-        ]
+        self.names = self.in_split(root / self.layout.images, self.layout.image_ending)
         if self.layout is IMAGES_ONLY:
             self.names = without_masks(self.names)
         if not self.names:
             raise UserError(f"{root} is laid out like {self.layout.name}, but has no images for a '{split}' split.")
+        if self.layout in (OWN, OWN_RGB) and not (root / self.layout.labels).is_dir():
+            _mention_other_images(root, self.layout, len(self.names))
         self.images = [root / self.layout.images / name for name in self.names]
+
+    def in_split(self, folder: Path, ending: str) -> list[str]:
+        pattern = self.layout.split_pattern.format(split=re.escape(self.split))
+        return [name for name in find_images(folder) if re.match(pattern, name) and name.endswith(ending)]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -114,11 +124,12 @@ class LabelledSplit(ImageSplit):
         if ending := self.layout.image_ending:
             wanted = [name.removesuffix(ending) + self.layout.label_ending for name in self.names]
         else:
-            if twins := [stem for stem, count in Counter(map(_stem, self.names)).items() if count > 1]:
+            if twins := [stem for stem, count in Counter(map(stem_of, self.names)).items() if count > 1]:
                 raise UserError(f"{root}: several images would share the mask of {some(twins, 3)}. Rename them.")
             # Where a mask exists in two formats, the PNG is the exact one.
-            masks = {_stem(name): name for name in sorted(find_images(folder), key=lambda name: name.endswith(".png"))}
-            wanted = [masks.get(_stem(name), f"{_stem(name)}.png") for name in self.names]
+            found = sorted(find_images(folder), key=lambda name: name.endswith(".png"))
+            masks = {stem_of(name): name for name in found}
+            wanted = [masks.get(stem_of(name), f"{stem_of(name)}.png") for name in self.names]
         self.labels = [folder / name for name in wanted]
         if complete and (missing := [label for label in self.labels if not label.exists()]):
             raise UserError(

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image
 
-from beit_adapt.data.images import find_images, read_image, upright_size
+from beit_adapt.data.images import read_image, upright_size
 from beit_adapt.data.survey import Survey, share, spread, thumbnail
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.pictures import colour_of, coloured, overlay
@@ -73,9 +73,10 @@ class MaskSurvey:
             found.append(f"No class is known for {some(list(map(describe_value, self.unexplained)))}. {EXPLAIN}")
         if unseen := [name for index, name in enumerate(names) if not self.masks_with_class[index]]:
             found.append(f"No mask holds {some(unseen)}.")
-        if self.readable and not data.layout.split_pattern:
+        if self.readable:
             folder, paired = data.root / data.layout.labels, set(data.labels)
-            if spare := [name for name in find_images(folder) if folder / name not in paired]:
+            masks = data.in_split(folder, data.layout.label_ending)
+            if spare := [name for name in masks if folder / name not in paired]:
                 found.append(f"{len(spare):,} files in {folder} belong to no image: {some(spare, 3)}.")
         return found
 

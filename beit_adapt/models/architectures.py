@@ -82,7 +82,7 @@ class SegmentHeadConfig:
     mask_values: tuple[tuple[int, int], ...] = ()
     """(value, class) pairs that the training masks were read with, if they were not plain class numbers."""
     class_file_checksum: str = ""
-    """Of the class file that lay with the source, whether it was used or overruled."""
+    """Of the class file that lay with the source and of the one that overruled it, with a space between."""
     unseen_classes: tuple[str, ...] = ()
     """Classes that no training mask held."""
     kind: Literal["segmenter"] = "segmenter"

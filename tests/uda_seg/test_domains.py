@@ -165,6 +165,30 @@ def test_masks_and_other_splits_never_pass_as_target_images(tmp_path):
         ImageSplit(tmp_path / "leftImg8bit", "train")
 
 
+def test_a_sub_folder_is_not_taken_for_the_whole_target(tmp_path, capsys):
+    for name in ("images/a.jpg", "images/b.jpg", "masks/a.png", "cam2/a.jpg"):
+        save(noise(4, 4), tmp_path / name)
+    assert ImageSplit(tmp_path, "train").names == ["a.jpg", "b.jpg"]
+    assert "such as cam2/a.jpg. They are passed over" in capsys.readouterr().out
+    save(noise(4, 4), tmp_path / "cam2/b.jpg")
+    with pytest.raises(UserError, match="2 images outside images/"):
+        ImageSplit(tmp_path, "train")
+
+
+def test_a_folder_named_rgb_does_not_make_a_target_synthia(trainers, tmp_path):
+    save(noise(40, 40), tmp_path / "night/RGB/a.png")
+    flags = "--source_size 96 --target", tmp_path / "night", "--out", tmp_path / "run"
+    assert Domains(settings_for(trainers["uda"], *flags)).target_size == 96
+
+
+def test_a_run_inside_its_target_does_not_join_it(trainers, tmp_path):
+    save(noise(40, 40), tmp_path / "a.png")
+    command = trainers["uda"], "--train.steps 1 --target", tmp_path, "--out", tmp_path / "run"
+    cli(*command)
+    save(noise(40, 40), tmp_path / "run/strips.png")
+    assert Domains(settings_for(*command)).target.names == ["a.png"]
+
+
 def test_margins_that_leave_no_pseudo_labels_are_refused(trainers, tmp_path):
     assert "no pseudo-labels in 96 rows" in refusal(
         trainers["uda"], "--teacher.image_margins [30,66,0] --out", tmp_path

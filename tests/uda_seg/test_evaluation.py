@@ -54,6 +54,12 @@ def test_blank_test_labels_are_not_scored(street_run, cityscapes, tmp_path):
     assert "Test labels are blank" in refusal("evaluate", street_run, cityscapes, "--split test --out", tmp_path)
 
 
+def test_a_benchmarks_class_cannot_be_ignored_unnoticed(street_run, cityscapes, tmp_path):
+    for road_or_car in (7, 26):
+        flags = f"--ignore_label {road_or_car} --out", tmp_path
+        assert "The values of Cityscapes are fixed" in refusal("evaluate", street_run, cityscapes, *flags)
+
+
 def test_acdc_zip_holds_train_ids(street_run, cityscapes, tmp_path):
     (image,) = (cityscapes / "leftImg8bit/test").rglob("*.png")
     save(Image.open(image), tmp_path / "acdc/rgb_anon/fog/test/seq/frame_rgb_anon.png")

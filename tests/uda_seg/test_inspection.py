@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import cli, noise, refusal, save, settings_for
+from tests.support import cli, noise, refusal, save, settings_for, write_cityscapes
 from uda_seg.inspection import survey_of
 
 
@@ -53,6 +53,12 @@ def test_every_problem_is_listed_in_one_pass(own, tmp_path, capsys):
     assert "&lt;b&gt;car" in page and "<b>" not in page
     assert Image.open(tmp_path / "out/overview.png").width > 500
     assert "would join the data" in refusal("inspect", own, "--out", own / "look")
+
+
+def test_a_benchmarks_mask_without_an_image_is_named(tmp_path):
+    next((write_cityscapes(tmp_path) / "leftImg8bit/val").rglob("*1_000019*")).unlink()
+    assert "belong to no image: val/town/town_000001" in str(surveyed(tmp_path, "--split val")[0].problems)
+    assert not any("no image" in problem for problem in surveyed(tmp_path)[0].problems)
 
 
 def test_a_clean_set_has_no_problems(own):

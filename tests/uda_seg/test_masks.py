@@ -103,6 +103,41 @@ def test_ambiguous_class_files_are_refused(text, named, tmp_path):
         read_class_file(class_file(tmp_path, text))
 
 
+@pytest.mark.parametrize(("step", "value"), [(1, 1), (1000, 1000), (257, 1)])
+def test_masks_in_three_channels_of_16_bits(step, value, tmp_path):
+    cv2.imwrite(path := tmp_path / "m.png", np.dstack([HALVES] * 3).astype(np.uint16) * step)
+    coding = read_class_file(class_file(tmp_path, f"sky: 0\nroad: {value}"))
+    assert np.array_equal(read_mask(path, coding), HALVES)
+    cv2.imwrite(path, COLOURS[HALVES].astype(np.uint16))
+    with pytest.raises(UserError, match="colours of 16 bits"):
+        read_mask(path, coding)
+
+
+def test_grey_masks_keep_their_numbers_beside_a_colour(tmp_path):
+    coding = read_class_file(class_file(tmp_path, "sky: 0\nroad: 1000\ncar: 0,0,142\nfog: 9,9,9"))
+    mask = save(np.array([[0, 1000, 255, 9]], np.uint16), tmp_path / "m.png")
+    assert read_mask(mask, coding).tolist() == [[0, 1, 255, 3]]
+
+
+def test_a_jpegs_areas_of_another_value_become_no_class(tmp_path):
+    coding = read_class_file(class_file(tmp_path, "sky: 0\nroad: 200"))
+    mask, expected = HALVES * 200, HALVES.copy()
+    mask[:16, :16] = expected[:16, :16] = 255
+    assert np.array_equal(read_mask(save(mask, tmp_path / "m.jpg"), coding), expected)
+    mask[:16, :16] = 90
+    with pytest.raises(UserError, match=r"far from the class file's values, such as \(90,90,90\)"):
+        read_mask(save(mask, tmp_path / "m.jpg"), coding)
+
+
+def test_a_copy_of_the_given_class_file_changes_nothing(tmp_path):
+    source, val = (own_data(tmp_path / name, HALVES + np.eye(32, 40, dtype=np.uint8), "") for name in ("source", "val"))
+    (source / "classes.txt").unlink()
+    given = class_file(val, "void: 0\nsky: 1\nroad: 2")
+    flags = "--ignore_label 0 --source", source, "--val", val, "--classes", given, "--out", tmp_path / "run"
+    cli("uda --config tiny --method source_only --train.steps 1", *flags)
+    assert results(tmp_path / "run")["confusion"][0] == [0, 0, 0]
+
+
 def test_a_model_remembers_how_its_masks_were_read(tmp_path):
     data = own_data(tmp_path / "data", np.where(np.eye(32, 40), 9, HALVES + 1).astype(np.uint8), "sky: 1\nroad: 2")
     flags = "--config tiny --method source_only --train.steps 1 --ignore_label 9 --source"
