@@ -1,8 +1,9 @@
 """The files that `predict` writes for one image. They are signed, so that only they are ever replaced."""
 
+import io
 import zlib
 from collections import Counter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from beit_adapt.console import say
-from beit_adapt.data.images import opened, read_image
+from beit_adapt.data.images import opened, read_image, stem_of
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.files import published
 from beit_adapt.pictures import overlay
@@ -18,17 +19,24 @@ from beit_adapt.pictures import overlay
 SIGNATURE = "beit-adapt"
 
 
-def _signature(mask: Image.Image) -> str:
-    """With a checksum, because an editor may keep the text of a mask that was corrected by hand."""
-    return f"{SIGNATURE} {zlib.crc32(mask.tobytes()):08x}"
+def _signature(content: bytes) -> str:
+    """With a checksum, because an editor may keep the text of a file that was corrected by hand."""
+    return f"{SIGNATURE} {zlib.crc32(content):08x}"
+
+
+def _signed_jpeg(picture: Image.Image) -> bytes:
+    """Its pixels are not known until it is encoded, so the signature follows the end mark, where no decoder reads."""
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
+    return encoded.getvalue() + _signature(encoded.getvalue()).encode()
 
 
 def _is_ours(path: Path) -> bool:
     try:
         with opened(path, path) as image:
             if image.format == "JPEG":
-                return image.info.get("comment") == SIGNATURE.encode()
-            return "Software" in image.info and image.info["Software"] == _signature(image)
+                content = path.read_bytes()
+                return content.endswith(_signature(content.rpartition(SIGNATURE.encode())[0]).encode())
+            return "Software" in image.info and image.info["Software"] == _signature(image.tobytes())
     except DamagedImage:
         return False
 
@@ -47,16 +55,16 @@ class MaskFiles(NamedTuple):
     def write(self, image: Path, classes: np.ndarray) -> None:
         self.clear()
         mask, text = Image.fromarray(classes), PngInfo()
-        text.add_text("Software", _signature(mask))
+        text.add_text("Software", _signature(mask.tobytes()))
         with published(self.mask) as draft:
             mask.save(draft, pnginfo=text)
         if self.overlay is not None:
             with published(self.overlay) as draft:
-                overlay(read_image(image), classes).save(draft, quality=90, comment=SIGNATURE)
+                draft.write_bytes(_signed_jpeg(overlay(read_image(image), classes)))
 
 
 def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
-    plain = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    plain = list(map(stem_of, names))
     shared = Counter(plain)  # a.jpg and a.png must not share a mask
     planned, theirs = [], []
     for name, short in zip(names, plain, strict=True):

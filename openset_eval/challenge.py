@@ -126,8 +126,9 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 
 
 def run(settings: VisdaSettings) -> None:
-    keep_other_results(settings.out, "score" if settings.model else "submission")
     if settings.model is not None:
+        keep_other_results(settings.out, "score", *FILE_NAMES.values())
         _score_model(settings.model, settings)
     elif settings.submission is not None:
+        keep_other_results(settings.out, "submission")
         _score_files(settings.submission, settings)

@@ -25,10 +25,12 @@ def write_report(folder: Path, status: str = "", live: bool = False) -> None:
     _write(folder / REPORT_FILE, folder.name, [folder], status, live)
 
 
-def keep_other_results(folder: Path, own_key: str) -> None:
+def keep_other_results(folder: Path, own_key: str, *other_outputs: str) -> None:
     """A command replaces its own earlier results, which it knows by this key, and no other's."""
     if (results := stored_results(folder)) and own_key not in results:
         raise UserError(f"--out: {folder} holds results of another kind, which would be lost. Choose another folder.")
+    if not results and (theirs := [name for name in (REPORT_FILE, *other_outputs) if (folder / name).exists()]):
+        raise UserError(f"--out: {folder / theirs[0]} would be lost. Move it, or choose another folder.")
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:

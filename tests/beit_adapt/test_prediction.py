@@ -103,6 +103,15 @@ def test_predict_replaces_its_own_masks_until_they_are_corrected(segmenter, tmp_
     assert "edited since" in refusal(*command)
 
 
+def test_an_overlay_that_was_drawn_on_stays(segmenter, tmp_path):
+    command = "predict", segmenter, save(noise(8, 8), tmp_path / "night/a.jpg"), "--out", tmp_path / "out"
+    cli(*command)
+    drawn = Image.open(tmp_path / "out/overlays/a.jpg")
+    drawn.paste("red", (0, 0, 4, 4))
+    drawn.save(tmp_path / "out/overlays/a.jpg")
+    assert "edited since" in refusal(*command)
+
+
 def test_predict_passes_over_masks_as_training_does(segmenter, tmp_path):
     for name in ("a.jpg", "labels/a.png"):
         save(noise(8, 8), tmp_path / "night" / name)
@@ -183,3 +192,10 @@ def test_one_commands_results_are_not_anothers_to_replace(classifier, segmenter,
     for first, second in permutations([visda, ["evaluate", segmenter, world / "scenes/dusk_val"]]):
         cli(first, "--out", tmp_path / first[0])
         assert "results of another kind" in refusal(second, "--out", tmp_path / first[0])
+
+
+@pytest.mark.parametrize("name", ["source_only_pred.txt", "adapt_pred.txt", "report.html"])
+def test_another_tools_results_are_not_replaced(name, classifier, world, tmp_path):
+    (tmp_path / name).write_text("theirs")
+    flags = "--list", world / "objects/dusk.txt", "--out", tmp_path
+    assert f"{name} would be lost" in refusal("visda --adapt true --model", classifier, *flags)
