@@ -7,6 +7,7 @@ from dataclasses import fields
 from difflib import get_close_matches
 from functools import cache
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -52,6 +53,8 @@ def _keys_in(path: Path, groups: Collection[str], prefix: str = "", within: Coll
             raise UserError(f"{where}: '{key}' is already set on line {seen[key]}. Merge the two.")
         if key in groups and not isinstance(value, yaml.MappingNode):
             raise UserError(f"{where}: '{key}' is a group. Indent its settings below it, or remove the line.")
+        if value.value == "" and value.tag.endswith(":str"):
+            raise UserError(f"{where}: '{key}' is empty. Give it a value, or null.")
         if key.endswith(INCLUDE):
             names = value.value if isinstance(value, yaml.SequenceNode) else [value]
             for other in ((path.parent / Path(str(name.value)).expanduser()).resolve() for name in names):
@@ -135,6 +138,7 @@ def parse_settings(
         configs, flags = configs_only.parse_known_args(arguments)
         names = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
         _refuse_unknown_flags(parser, names, program)
+        _refuse_empty_values([program, *flags])
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
         groups = {flag[2:].rpartition(".")[0] for flag in parser._option_string_actions if "." in flag}
         keys = [key for file in files for key in _keys_in(file, groups)] + [name[2:] for name in names]
@@ -147,6 +151,13 @@ def parse_settings(
         _keep_later_length(settings.train, keys)
     resolve_settings(settings)
     return settings
+
+
+def _refuse_empty_values(words: Sequence[str]) -> None:
+    """As a path, one would mean the working directory."""
+    for before, word in pairwise(words):
+        if not word or re.fullmatch(r"--[\w.]+=", word):
+            raise UserError(f"The value after {word or before} is empty. Is a shell variable not set?")
 
 
 def _refuse_unknown_flags(parser: jsonargparse.ArgumentParser, flags: Sequence[str], program: str) -> None:

@@ -60,6 +60,12 @@ def test_help(command, capsys):
     assert f"usage: beit-adapt {command}" in shown and "Check(" not in shown
 
 
+def test_an_empty_path_is_not_the_working_directory(tmp_path):
+    (tmp_path / "empty.yaml").write_text("val: ''")
+    for flags in (["--target", ""], ["--target="], ["--config", tmp_path / "empty.yaml"]):
+        assert "is empty" in refusal("uda --config tiny --source", tmp_path, "--out", tmp_path / "run", flags)
+
+
 def test_flags_win_over_files_wherever_they_stand(tmp_path):
     (tmp_path / "mine.yaml").write_bytes("\ufefftrain:\r\n  lr: 1e-4\r\n  steps: 9\r\n".encode())
     flags = "--train.steps 7 --config tiny --config"
