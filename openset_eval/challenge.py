@@ -1,6 +1,7 @@
 """`beit-adapt visda`: from a model or from submission files to the leaderboard's figures."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,8 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
     with inferring(model, settings.precision):
         head = known_head(model)
         source = None if settings.source is None else source_statistics(model, settings.source, settings)
+        if source and (absent := list(compress(model.class_names, (source.class_counts == 0).tolist()))):
+            say(f"The source has no image of {some(absent)}, so the feature scores take those classes for unknown.")
         before = predict(model, images, settings, source and FeatureScores(source, *head))
     submissions = {"source_only": Submission(before.classes, before.scores[score])}
     if before.features is not None:

@@ -46,8 +46,6 @@ def _in_imagenet_o(path: str) -> bool:
 
 def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None) -> Targets:
     """A folder that names none of the model's classes is unknown."""
-    if inner := next(filter(_is_objectnet, root.glob("*/")), None):
-        raise UserError(f"{inner} is ObjectNet, which has class names of its own. Give that folder, or a list file.")
     if _is_objectnet(root):
         if len(class_names) != 1000:
             raise UserError(f"{root} is ObjectNet, which needs a model of ImageNet's 1,000 classes.")
@@ -55,6 +53,9 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
         classes = _objectnet_classes(root / "mappings")
     else:
         paths, classes = find_images(root), {name: [index] for name, index in class_indices(class_names).items()}
+    inner = {root / path.partition("/images/")[0] for path in paths if "/images/" in path}
+    if objectnet := next(filter(_is_objectnet, inner), None):
+        raise UserError(f"{objectnet} is ObjectNet, which has its own class names. Give that folder, or a list file.")
     unknown = len(class_names)
     if all_unknown or (all_unknown is None and any(_in_imagenet_o(f"{place.name}/") for place in aliases(root))):
         return Targets(root, paths, np.full(len(paths), unknown))

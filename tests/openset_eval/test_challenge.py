@@ -113,6 +113,12 @@ def test_source_statistics_are_saved_for_reuse(visda, trainers, world, tmp_path,
     assert "is not a source_statistics.npz" in refusal(command, tmp_path / "fourth", "--source", array)
 
 
+def test_classes_that_the_source_lacks_are_named(visda, world, tmp_path, capsys):
+    some = shutil.copytree(world / "objects/day", tmp_path / "some", ignore=shutil.ignore_patterns("house", "tent"))
+    cli(visda, "--source", some, "--list", world / "objects/dusk.txt", "--out", tmp_path / "out")
+    assert "The source has no image of house, tent" in capsys.readouterr().out
+
+
 def test_missing_and_damaged_images_stop_the_evaluation(classifier, world, tmp_path):
     shutil.copy(world / "objects/dusk.txt", tmp_path)
     command = "visda --model", classifier, "--list", tmp_path / "dusk.txt", "--out", tmp_path / "out"

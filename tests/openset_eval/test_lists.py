@@ -149,7 +149,7 @@ def test_imagenet_o_is_unknown_beside_other_sets_too(tmp_path):
     root = folder_of(tmp_path, "imagenet_c_and_r/n01443537/a.jpg", "imagenet_o/n01443537/a.jpg")
     assert read_folder(root, imagenet_wnids(), None).labels.tolist() == [1, 1000]
     assert read_folder(root, imagenet_wnids(), False).labels.tolist() == [1, 1]
-    (folder_of(root, "objectnet/images/bike/a.png") / "objectnet/mappings").mkdir()
+    (folder_of(root, "zip/objectnet/images/bike/a.png") / "zip/objectnet/mappings").mkdir()
     with pytest.raises(UserError, match="objectnet is ObjectNet"):
         read_folder(root, imagenet_wnids(), None)
 
