@@ -34,8 +34,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def aliases(path: Path) -> tuple[Path, Path]:
-    """Where a name or a neighbouring file matters, a link's own comes first, and then that of what it points to."""
-    return path, path.resolve()
+    """What a link points to, and the link. Either may have the name or the neighbouring file that matters."""
+    return path.resolve(), path
 
 
 def beside(path: Path, name: str) -> Path:

@@ -11,6 +11,7 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.images import read_image, to_tensor
 from beit_adapt.errors import UserError, require_finite
+from beit_adapt.files import aliases
 from beit_adapt.hardware import inferring
 from beit_adapt.models.backbone import Projection, SelfAttention
 from beit_adapt.models.loading import load_kind
@@ -75,7 +76,7 @@ def _open(path: Path, pixel: Pixel | None, flag: str) -> tuple[Image.Image, Pixe
 
 
 def run(settings: AttentionFigureSettings) -> None:
-    if (figure := settings.out / "attention.png") in (settings.source, settings.target):
+    if (figure := settings.out / "attention.png") in (*aliases(settings.source), *aliases(settings.target)):
         raise UserError(f"--out: the figure would replace {figure}. Choose another folder.")
     queries = [
         _open(settings.source, settings.source_pixel, "--source_pixel"),

@@ -111,7 +111,7 @@ def _from_timm(name: str, options: dict[str, Any], file: Path) -> dict[str, Any]
 
 def read_stated(file: Path, inside: dict[str, Any]) -> Stated:
     """`inside` is what the checkpoint itself holds. A file of the user's, `<checkpoint>.json`, has the last word."""
-    places = aliases(file)[::-1]
+    places = aliases(file)
     configs = [place.with_name(name) for place in places if place.name in WEIGHT_FILES for name in CONFIG_FILES]
     corrections = [place.with_name(f"{place.name}.json") for place in places]
     paths = [path for path in dict.fromkeys(configs + corrections) if path.is_file()]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from more_itertools import unique_everseen
+
 from beit_adapt.errors import UserError
 from beit_adapt.training.metrics_log import METRICS_FILE, read_log
 from beit_adapt.training.run_folder import CONFIG_FILE, RESULTS_FILE, stored_results, stored_settings
@@ -41,5 +43,5 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 
 
 def read_records(folders: Sequence[Path]) -> list[Record]:
-    folders = list(dict.fromkeys(folders))
+    folders = list(unique_everseen(folders, Path.resolve))
     return list(map(_read, short_names(folders) if folders[1:] else [""], folders))

@@ -42,5 +42,5 @@ def write_results(folder: Path, results: dict[str, Any]) -> None:
 
 def compare(settings: CompareSettings) -> None:
     path = settings.out / "comparison.html"
-    _write(path, f"{len(set(settings.runs))} runs compared", settings.runs)
+    _write(path, f"{len(set(map(Path.resolve, settings.runs)))} runs compared", settings.runs)
     say(f"Wrote {path}.")
