@@ -10,8 +10,9 @@ from more_itertools import sliced
 from torch import Tensor
 
 from beit_adapt.console import say, track
-from beit_adapt.data.images import find_images, without_masks
+from beit_adapt.data.images import find_images
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
+from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError, require_finite, some
 from beit_adapt.files import aliases, checksum, published, spreadsheet_text
@@ -106,7 +107,8 @@ def _require_own_place(out: Path, images: Path) -> None:
         root = place if place.is_dir() else place.parent
         if root.is_relative_to(out / "overlays") or out == root or out.is_relative_to(place):
             raise UserError(f"--out: masks in {out} would mix with the images. Choose a folder outside {root}.")
-        if out == root.with_name("labels"):
+        sets = [root, *(folder for folder in root.parents if folder.name == "images")]
+        if any(out.is_relative_to((folder.parent / "labels").resolve()) for folder in sets):
             raise UserError(f"--out: masks in {out} would replace the labels. Choose another folder.")
 
 

@@ -11,7 +11,7 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
 from beit_adapt.console import say
-from beit_adapt.data.addresses import open_images
+from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError, some
@@ -43,11 +43,9 @@ class FinetuneTask(Task):
         self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
+            self.scores_itself = is_trained_on(self.val, self.images)
             self.val.label_map(self.images.class_names)
             self.val.require_readable()
-            self.scores_itself = (self.val.address, self.val.identity) == (self.images.address, self.data_identity)
-        if self.scores_itself:
-            say(f"{settings.val} has no validation split, so the accuracy will be that on the training images.")
 
         start, high = open_backbone(settings.backbone, settings.architecture), settings.high_resolution
         if high.size is not None:

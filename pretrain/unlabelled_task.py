@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from beit_adapt.data.addresses import open_images
+from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch, collate, evaluation_batches, to_device
 from beit_adapt.data.order import SampleOrder, Stream, seed_all
 from beit_adapt.errors import DamagedImage
@@ -30,7 +30,7 @@ class UnlabelledTask(Task):
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
         self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)
-        self.split = "training images" if self.val is None else self.val.address
+        self.split = "training images" if self.val is None or is_trained_on(self.val, self.images) else self.val.address
 
     @abstractmethod
     def views(self, image: Tensor) -> dict[str, Any]: ...

@@ -8,9 +8,12 @@ from safetensors.torch import save_file
 
 from beit_adapt import load_model
 from beit_adapt.models.folder import weights_digest
+from beit_adapt.reports.record import read_records
 from openset_eval.folders import read_folder
 from openset_eval.lists import read_list
 from tests.support import cli, noise, refusal, results, save, settings_for
+from uda_seg.class_file import nearby_class_file
+from uda_seg.layouts import LabelledSplit
 
 
 def link(path, target):
@@ -66,6 +69,19 @@ def test_a_scored_set_has_the_class_file_beside_it(linked, segmenter, world, tmp
     (tmp_path / "project/classes.txt").write_text("\n".join(reversed(names)))
     cli("evaluate", segmenter, linked(val), "--out", tmp_path / "scores")
     assert results(tmp_path / "scores")["confusion"] == results(segmenter)["confusion"][::-1]
+
+
+def test_the_class_file_beside_a_links_target_comes_first(tmp_path):
+    save(noise(4, 4), tmp_path / "night/val/images/a.png")
+    save(noise(4, 4), tmp_path / "night/val/labels/a.png")
+    for folder in (tmp_path, tmp_path / "night"):
+        (folder / "classes.txt").touch()
+    val = LabelledSplit(as_given(link(tmp_path / "val", tmp_path / "night/val")), "val")
+    assert (nearby_class_file(val), val.title) == (tmp_path / "night/classes.txt", str(tmp_path / "night/val"))
+
+
+def test_a_run_and_a_link_to_it_are_compared_as_one(segmenter, tmp_path):
+    assert len(read_records([segmenter, link(tmp_path / "latest", segmenter)])) == 1
 
 
 def test_outputs_stay_out_of_linked_data(segmenter, tmp_path):

@@ -25,14 +25,21 @@ def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
     return None
 
 
+def _describe(source: LabelledSplit, target: ImageSplit | None, val: LabelledSplit | None) -> None:
+    if target:
+        say(f"{len(target):,} target images in {target.root / target.layout.images / target.part}.")
+    for trained, use in ((source, "trained on with their labels"), (target, "adapted to")):
+        if val and trained and (shared := len(val.places() & trained.places())):
+            say(f"{shared:,} of the {len(val):,} images that are scored are also {use}.")
+
+
 class Domains:
     def __init__(self, settings: AdaptationSettings) -> None:
         self.source = source = LabelledSplit(settings.source, "train")
         self.given_target = target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
-        if self.target:
-            say(f"{len(self.target):,} target images in {self.target.root / self.target.layout.images}.")
         self.val = _validation_set(settings)
+        _describe(source, self.target, self.val)
 
         labelled = filter(None, (source, self.val))
         self.coding = with_ignored(find_coding(source, settings.classes), settings.ignore_label, *labelled)

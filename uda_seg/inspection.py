@@ -4,7 +4,8 @@ from pathlib import Path
 
 from beit_adapt.console import say, show_table
 from beit_adapt.data.addresses import open_images
-from beit_adapt.data.images import MASK_FOLDER, read_image
+from beit_adapt.data.images import read_image
+from beit_adapt.data.mask_names import MASK_FOLDER
 from beit_adapt.data.survey import Survey, survey_images, survey_pictures
 from beit_adapt.errors import UserError
 from beit_adapt.pictures import save_sheet

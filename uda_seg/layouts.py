@@ -7,7 +7,9 @@ from pathlib import Path
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from beit_adapt.data.images import files_below, find_images, is_image, opened, stem_of, without_masks
+from beit_adapt.data.images import files_below, find_images, is_image, opened, stem_of
+from beit_adapt.data.mask_names import without_masks
+from beit_adapt.data.splits import kind_of, split_folder
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import aliases
 from beit_adapt.models.architectures import Size
@@ -77,12 +79,12 @@ def detect_layout(root: Path) -> Layout:
     return next((layout for layout in layouts if (root / layout.images).is_dir()), IMAGES_ONLY)
 
 
-def _mention_other_images(root: Path, layout: Layout, taken: int) -> None:
+def _mention_other_images(root: Path, layout: Layout) -> None:
     """Without labels/, a folder named images/ may be the whole set or just one camera's."""
     found = without_masks(sorted(filter(is_image, files_below(root))))
     if others := [name for name in found if not name.startswith(f"{layout.images}/")]:
         cause = f"{root} has {len(others):,} images outside {layout.images}/, such as {some(others, 2)}"
-        if len(others) >= taken:
+        if 2 * len(others) >= len(found):
             raise UserError(f"{cause}. Give {root / layout.images} for those in it alone, or rename it to take all.")
         say(f"{cause}. They are passed over.")
 
@@ -92,25 +94,34 @@ class ImageSplit:
 
     def __init__(self, root: Path, split: str) -> None:
         self.root, self.split, self.layout = root, split, detect_layout(root)
-        self.names = self.in_split(root / self.layout.images, self.layout.image_ending)
+        folder = root / self.layout.images
+        self.part = Path() if self.layout.split_pattern else split_folder(folder, split).relative_to(folder)
+        if not (self.layout.split_pattern or self.part.parts or kind_of(split) in ("train", "val")):
+            raise UserError(f"--split: {root} has no '{split}' split. Leave it out to take the whole set.")
+        self.names = self.in_split(folder, self.layout.image_ending)
         if self.layout is IMAGES_ONLY:
             self.names = without_masks(self.names)
         if not self.names:
             raise UserError(f"{root} is laid out like {self.layout.name}, but has no images for a '{split}' split.")
         if self.layout in (OWN, OWN_RGB) and not (root / self.layout.labels).is_dir():
-            _mention_other_images(root, self.layout, len(self.names))
+            _mention_other_images(root, self.layout)
         self.images = [root / self.layout.images / name for name in self.names]
 
     def in_split(self, folder: Path, ending: str) -> list[str]:
         pattern = self.layout.split_pattern.format(split=re.escape(self.split))
+        pattern += "".join(f"{re.escape(part)}/" for part in self.part.parts)
         return [name for name in find_images(folder) if re.match(pattern, name) and name.endswith(ending)]
+
+    def places(self) -> set[Path]:
+        folder = (self.root / self.layout.images).resolve()
+        return {folder / name for name in self.names}
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def title(self) -> str:
-        return f"{self.layout.name} {self.split}" if self.layout.split_pattern else str(self.root)
+        return f"{self.layout.name} {self.split}" if self.layout.split_pattern else str(self.root.resolve() / self.part)
 
 
 class LabelledSplit(ImageSplit):

@@ -189,7 +189,7 @@ class AdaptationSettings(BackboneRunSettings):
 class EvaluateSettings(InferenceSettings):
     data: Existing
     split: str = "val"
-    """The split of Cityscapes or ACDC."""
+    """The split, where the set has several."""
     classes: File | None = None
     """The class file for your own masks. Default: classes.txt in the folder or beside it, or else the training's."""
     ignore_label: Whole | None = None

@@ -17,7 +17,7 @@ from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.prediction import masks_for
 from beit_adapt.segmenting import apply_overrides
-from uda_seg.layouts import ACDC, CITYSCAPES, ImageSplit
+from uda_seg.layouts import ACDC, CITYSCAPES, ImageSplit, detect_layout
 from uda_seg.settings import SubmitSettings
 
 
@@ -29,9 +29,9 @@ def _keep_other_zips(path: Path, signature: bytes) -> None:
 
 
 def run(settings: SubmitSettings) -> None:
-    data = ImageSplit(settings.data, settings.split)
-    if data.layout not in (CITYSCAPES, ACDC):
+    if detect_layout(settings.data) not in (CITYSCAPES, ACDC):
         raise UserError(f"{settings.data} is neither Cityscapes nor ACDC. For other images, use `beit-adapt predict`.")
+    data = ImageSplit(settings.data, settings.split)
     model = load_kind(settings.model, Segmenter)
     if model.class_names != CITYSCAPES_CLASSES:
         raise UserError(f"The test servers need Cityscapes' 19 classes, which {settings.model} does not have.")

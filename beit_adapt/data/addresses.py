@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from beit_adapt.checks import is_url
-from beit_adapt.data.image_sets import FolderImages, ImageSet, split_folder
+from beit_adapt.console import say
+from beit_adapt.data.image_sets import FolderImages, ImageSet
 from beit_adapt.data.images import files_below, is_clutter, is_image
 from beit_adapt.data.remote_shards import RemoteShards
 from beit_adapt.data.shards import INFO_FILE, LocalShards
+from beit_adapt.data.splits import split_folder
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import aliases
 
@@ -27,3 +29,14 @@ def open_images(address: str, split: str = "train") -> ImageSet:
     if tars and INFO_FILE not in entries and any(map(is_image, files_below(path))):
         raise UserError(f"{path} holds both images and archives ({some(tars, 3)}). Move one kind away.")
     return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)
+
+
+def is_trained_on(val: ImageSet, training: ImageSet) -> bool:
+    """Says so if the two are one set, and refuses one folder within the other."""
+    inner, outer = sorted((Path(images.address).resolve() for images in (val, training)), reverse=True)
+    around = val if Path(val.address).resolve() == outer else training
+    if isinstance(around, FolderImages) and outer in inner.parents:
+        raise UserError(f"--val: {inner} lies within {outer}, so its images would be both trained on and scored.")
+    if same := inner == outer and val.identity == training.identity:
+        say(f"{val.address} has no validation split, so the scores will be those on the training images.")
+    return same

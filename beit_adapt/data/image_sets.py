@@ -4,24 +4,21 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
-from beit_adapt.data.images import MASK_FOLDER, find_images, is_clutter, read_image, stem_of
+from beit_adapt.data.images import find_images, is_clutter, read_image
 from beit_adapt.data.loader import read_all
+from beit_adapt.data.mask_names import refuse_masks
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
 NO_LABEL = -1
-TRAINING, HELD_OUT = ("train", "training"), ("val", "validation", "valid", "test", "testing")
-IMAGE_FOLDERS = ("images", "img_dir", "JPEGImages", "leftImg8bit", "rgb_anon", "RGB")  # beside masks
 
 
 class ImageSet(ABC):
@@ -84,7 +81,7 @@ class ImageSet(ABC):
         """The model's index for each of this set's classes."""
         self.require_labels()
         indices = class_indices(model_classes)
-        if self.class_names == numbered(len(self.class_names)) and not all(map(str.isdecimal, model_classes)):
+        if self.class_names == numbered(len(self.class_names)) and not any(map(str.isdecimal, model_classes)):
             indices = {name: int(name) for name in numbered(len(model_classes))}
         if strangers := [name for name in self.class_names if name not in indices]:
             raise UserError(
@@ -103,32 +100,6 @@ def class_folder(name: str) -> str:
     return unicodedata.normalize("NFC", name.partition("/")[0]) if "/" in name else ""
 
 
-def split_folder(root: Path, split: str) -> Path:
-    """Where a folder has `train` beside a held-out folder, these are splits and not classes."""
-    named = sorted(entry.name for entry in os.scandir(root) if entry.name.lower() in TRAINING + HELD_OUT)
-    folders = {name.lower(): root / name for name in named if (root / name).is_dir()}
-    training, held_out = ([folders[key] for key in keys if key in folders] for keys in (TRAINING, HELD_OUT))
-    if not (training and held_out):
-        return root
-    folder = training[0] if split == "train" else held_out[0]
-    say(f"{root} holds splits; taking {folder.name}/.")
-    return folder
-
-
-def _refuse_masks(root: Path, names: list[str]) -> None:
-    """A class may be called `mask` too, so the folder must also lie beside one of images, or repeat their names."""
-    suspects = [match for match in map(MASK_FOLDER.search, names) if match]
-    stems = set(map(stem_of, names)) if suspects else set()
-    is_folder = cache(Path.is_dir)
-    for match in suspects:
-        above, below = match.string[: match.end(1)], match.string[match.end() :]
-        if above + stem_of(below) in stems or any(is_folder(root / above / name) for name in IMAGE_FOLDERS):
-            raise UserError(
-                f"{root / above / match[2]} holds masks, which would pass as images. Give the images alone, or a "
-                "folder of links to them."
-            )
-
-
 class FolderImages(ImageSet):
     """Images below a folder. Its sub-folders are the classes, sorted by name or, if all are numbers, by value."""
 
@@ -137,7 +108,7 @@ class FolderImages(ImageSet):
     def __init__(self, root: Path) -> None:
         self.root, self.address = root, str(root)
         names = find_images(root)
-        _refuse_masks(root, names)
+        refuse_masks(root, names)
         folders = [class_folder(name) for name in names]
         classes = sorted(set(folders) - {""})
         self.class_names = tuple(sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes)

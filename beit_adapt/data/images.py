@@ -24,7 +24,6 @@ MAX_IMAGE_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-MASK_FOLDER = re.compile(r"(^|/)(labels?|masks?|annotations?|ann_dir|gt(fine|coarse)?)/", re.IGNORECASE)
 BIT_DEPTHS = (8, 10, 12, 16, 32)
 UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
@@ -64,10 +63,6 @@ def find_images(root: Path) -> list[str]:
     if not found:
         raise UserError(f"{root} holds no images (files ending in {', '.join(SUFFIXES)}).")
     return sorted(found)
-
-
-def without_masks(names: list[str]) -> list[str]:
-    return [name for name in names if not MASK_FOLDER.search(name)]
 
 
 def _may_pass(error: Exception, source: Path | bytes) -> bool:

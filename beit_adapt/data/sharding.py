@@ -9,10 +9,11 @@ from more_itertools import sliced
 from webdataset import TarWriter
 
 from beit_adapt.console import Progress, say
-from beit_adapt.data.image_sets import NO_LABEL, FolderImages, split_folder
+from beit_adapt.data.image_sets import NO_LABEL, FolderImages
 from beit_adapt.data.images import opened
 from beit_adapt.data.loader import read_all
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
+from beit_adapt.data.splits import split_folder
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
 from beit_adapt.files import checksum, filled, require_empty, write_json
 from beit_adapt.settings import ShardSettings

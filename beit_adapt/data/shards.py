@@ -1,7 +1,6 @@
 """Reading webdataset shards by index."""
 
 import os
-import re
 import zlib
 from abc import abstractmethod
 from bisect import bisect_right
@@ -12,11 +11,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from beit_adapt import ranks
-from beit_adapt.console import track
+from beit_adapt.console import say, track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
+from beit_adapt.data.splits import in_split, kind_of
 from beit_adapt.data.tar_index import index_tar
-from beit_adapt.errors import UserError
+from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp, read_json, require_version
 
 FORMAT_VERSION = 1
@@ -28,8 +28,7 @@ def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]
     splits = info["splits"]
     if len(splits) == 1:
         return next(iter(splits.values()))
-    if split in ("val", "validation"):
-        split = "val" if "val" in splits else "validation"
+    split = split if split in splits else next(iter(in_split(splits, split)), split)
     if split not in splits:
         raise UserError(f"{address} has no '{split}' split, only {', '.join(splits)}.")
     return splits[split]
@@ -128,9 +127,11 @@ class LocalShards(Shards):
 
 def _names_in_split(tars: list[str], split: str) -> list[str]:
     """With no list to go by, file names keep held-out shards out of training, and the reverse."""
-    training, validation, test = (
-        [name for name in tars if re.search(rf"(^|[-_.]){word}", name, re.IGNORECASE)]
-        for word in ("train", "val", "test")
-    )
-    held_out = [name for name in validation if name not in training] or [name for name in test if name not in training]
-    return (training if split == "train" else held_out) if training and held_out else tars
+    unnamed = [name for name in tars if kind_of(name) is None]
+    if "train" not in map(kind_of, tars) and 0 < len(unnamed) < len(tars):
+        chosen = unnamed if kind_of(split) == "train" else in_split([*tars, "train"], split)
+    else:
+        chosen = in_split(tars, split) or tars
+    if len(chosen) < len(tars):
+        say(f"Taking {len(chosen):,} of {len(tars):,} shards for the {split} split, by their names: {some(chosen, 2)}.")
+    return chosen

@@ -103,6 +103,11 @@ def test_predict_replaces_its_own_masks_until_they_are_corrected(segmenter, tmp_
     assert "edited since" in refusal(*command)
 
 
+def test_predictions_never_join_the_labels(segmenter, tmp_path):
+    images = save(noise(8, 8), tmp_path / "images/val/a.jpg").parent
+    assert "would replace the labels" in refusal("predict", segmenter, images, "--out", tmp_path / "labels/val")
+
+
 def test_an_overlay_that_was_drawn_on_stays(segmenter, tmp_path):
     command = "predict", segmenter, save(noise(8, 8), tmp_path / "night/a.jpg"), "--out", tmp_path / "out"
     cli(*command)

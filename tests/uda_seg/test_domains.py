@@ -175,6 +175,26 @@ def test_a_sub_folder_is_not_taken_for_the_whole_target(tmp_path, capsys):
         ImageSplit(tmp_path, "train")
 
 
+def test_own_data_may_have_splits(trainers, tmp_path, capsys):
+    for name in ("train/a", "train/b", "val/c"):
+        save(noise(40, 40), tmp_path / f"own/images/{name}.png")
+        save(np.eye(40, dtype=np.uint8), tmp_path / f"own/labels/{name}.png")
+    (tmp_path / "classes.txt").write_text("road\ncar")
+    flags = [f"--{name}={tmp_path / 'own'}" for name in ("source", "target", "val")] + ["--out", tmp_path / "run"]
+    domains = Domains(settings_for(trainers["uda"], flags))
+    assert (domains.source.names, len(domains.target), domains.val.names) == (
+        ["train/a.png", "train/b.png"],
+        2,
+        ["val/c.png"],
+    )
+    assert "are also" not in capsys.readouterr().out
+    Domains(settings_for(trainers["uda"], flags, "--target", tmp_path / "own/images/val"))
+    assert "1 of the 1 images that are scored are also adapted to" in capsys.readouterr().out
+    for root in (tmp_path / "own", tmp_path / "own/images/val"):
+        with pytest.raises(UserError, match="no 'test' split"):
+            ImageSplit(root, "test")
+
+
 def test_a_folder_named_rgb_does_not_make_a_target_synthia(trainers, tmp_path):
     save(noise(40, 40), tmp_path / "night/RGB/a.png")
     flags = "--source_size 96 --target", tmp_path / "night", "--out", tmp_path / "run"

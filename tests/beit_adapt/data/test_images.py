@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from beit_adapt.data.addresses import open_images
+from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.colour import BRIGHTNESS, CONTRAST, SATURATION, apply_changes, draw_changes
 from beit_adapt.data.images import find_images, read_image, to_tensor, upright_size
+from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError
 from tests.support import noise, save
@@ -95,13 +96,21 @@ def test_clutter_is_never_a_class_or_a_sample(tmp_path):
 
 @pytest.mark.parametrize(
     ("image", "mask"),
-    [("night/a.jpg", "night/labels/a.png"), ("x/a.jpg", "Masks/x/a.png"), ("images/a.jpg", "masks/a_mask.png")],
+    [
+        ("night/a.jpg", "night/labels/a.png"),
+        ("x/a.jpg", "Masks/x/a.png"),
+        ("Imgs/a.jpg", "masks/a_1.png"),
+        ("JPEGImages/a.jpg", "SegmentationClass/a.png"),
+        ("train/a.jpg", "train_labels/a_L.png"),
+        ("a.jpg", "a_mask.png"),
+    ],
 )
 def test_masks_never_pass_as_images(image, mask, tmp_path):
     for name in (image, mask):
         save(noise(4, 4), tmp_path / name)
-    with pytest.raises(UserError, match="s holds masks"):
+    with pytest.raises(UserError, match="holds masks"):
         open_images(str(tmp_path))
+    assert without_masks([image, mask]) == [image]
 
 
 def test_a_class_may_be_called_mask(tmp_path):
@@ -121,10 +130,33 @@ def test_a_subset_of_imagenet_is_not_renumbered(tmp_path):
         images.label_map(["cat", "dog"])
 
 
-def test_train_and_val_folders_are_splits(tmp_path):
-    for name in ("train/a/1.png", "train/b/1.png", "val/b/1.png", "devkit/logo.png"):
+@pytest.mark.parametrize(("train", "val"), [("train", "val"), ("seg_train", "seg_test"), ("zip/Train", "zip/valid")])
+def test_train_and_val_folders_are_splits(train, val, tmp_path):
+    for name in (f"{train}/a/1.png", f"{train}/b/1.png", f"{val}/b/1.png", f"{train}/../devkit/logo.png"):
         save(noise(4, 4), tmp_path / name)
     assert [open_images(str(tmp_path), split).class_names for split in ("train", "validation")] == [("a", "b"), ("b",)]
+
+
+def test_classes_with_such_words_are_no_splits(tmp_path):
+    for name in ("bullet_train", "test_tube", "train", "valley"):
+        save(noise(4, 4), tmp_path / name / "1.png")
+    assert len(open_images(str(tmp_path)).class_names) == 4
+
+
+def test_validation_images_are_not_trained_on_unnoticed(tmp_path):
+    for name in ("pets/cat/1.png", "pets/val/cat/2.png", "other/cat/1.png"):
+        save(noise(4, 4), tmp_path / name)
+    (tmp_path / "link").symlink_to("pets")
+    pets, link, other, val = (open_images(str(tmp_path / name)) for name in ("pets", "link", "other", "link/val"))
+    assert is_trained_on(link, pets) and not is_trained_on(other, pets)
+    with pytest.raises(UserError, match="both trained on and scored"):
+        is_trained_on(val, pets)
+
+
+def test_numbered_folders_go_by_name_if_the_model_has_numbers_for_names(tmp_path):
+    for number in range(3):
+        save(noise(4, 4), tmp_path / f"{number}/x.png")
+    assert open_images(str(tmp_path)).label_map(["0", "1", "10", "2", "other"]) == [0, 1, 3]
 
 
 def test_numbered_folders_keep_their_numbers(tmp_path):

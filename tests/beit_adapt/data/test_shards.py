@@ -242,9 +242,9 @@ def test_sharding_takes_the_training_split_alone(world, tmp_path):
     assert open_images(str(tmp_path / "shards")).class_names == ("car", "house", "tent", "tree")
 
 
-@pytest.mark.parametrize("held_out", ["val", "test", "Test", "val test"])
-def test_held_out_shards_are_not_trained_on(held_out, tmp_path):
-    for length, name in enumerate(["train", *held_out.split()], start=2):
+@pytest.mark.parametrize("names", ["train val", "train Test", "train eval", "train val test", "part val"])
+def test_held_out_shards_are_not_trained_on(names, tmp_path):
+    for length, name in enumerate(names.split(), start=2):
         write_tar(tmp_path / f"birds-{name}-000.tar", labelled(range(length)))
     assert [len(open_images(str(tmp_path), split)) for split in ("train", "validation")] == [2, 3]
 
