@@ -38,6 +38,10 @@ def aliases(path: Path) -> tuple[Path, Path]:
     return path.resolve(), path
 
 
+def has_suffix(path: Path, suffix: str) -> bool:
+    return any(place.suffix == suffix for place in aliases(path))
+
+
 def beside(path: Path, name: str) -> Path:
     """The folder in which `name` lies beside `path`."""
     return next((place.parent for place in aliases(path) if (place.parent / name).exists()), path.parent)

@@ -13,7 +13,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.addresses import open_images
 from beit_adapt.errors import UserError
-from beit_adapt.files import aliases, digest, published, require_version
+from beit_adapt.files import digest, has_suffix, published, require_version
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.networks import Classifier
 from openset_eval.features import feature_batches
@@ -69,7 +69,7 @@ def _restore(stored: dict[str, np.ndarray], device: torch.device) -> SourceStati
 def source_statistics(model: Classifier, source: str, settings: VisdaSettings) -> SourceStatistics:
     """From a saved file, from an earlier run in the same --out, or from one pass over the source."""
     model_key = digest([weights_digest(model), model.config])
-    if any(place.suffix == ".npz" for place in aliases(Path(source))):
+    if has_suffix(Path(source), ".npz"):
         if (stored := _read(Path(source)))["model"] != model_key:
             raise UserError(f"--source: {source} was made with another model. Give the source images.")
         return _restore(stored, model.device)

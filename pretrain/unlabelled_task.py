@@ -25,12 +25,12 @@ class UnlabelledTask(Task):
         super().__init__(settings.train, device)
         self.images = open_images(settings.data)
         self.val = None if settings.val is None else open_images(settings.val, "validation")
+        self.split = "training images" if self.val is None or is_trained_on(self.val, self.images) else self.val.address
         if self.val is not None:
             self.val.require_readable()
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
         self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)
-        self.split = "training images" if self.val is None or is_trained_on(self.val, self.images) else self.val.address
 
     @abstractmethod
     def views(self, image: Tensor) -> dict[str, Any]: ...

@@ -85,7 +85,7 @@ def find_coding(source: LabelledSplit, class_file: Path | None) -> Coding:
 
 def with_ignored(coding: Coding, label: int | None, *sets: LabelledSplit) -> Coding:
     """A benchmark's masks are read by its own ids, which `coding` does not change."""
-    readings = [data.coding(coding) for data in sets]
+    readings = (data.coding(coding) for data in sets)
     if label is not None and all(each is not coding and each.meaning(label) != IGNORE for each in readings):
         raise UserError(f"--ignore_label {label} is for own masks. The values of {sets[0].layout.name} are fixed.")
     return coding.ignoring(label)

@@ -98,7 +98,7 @@ class ImageSplit:
         self.part = Path() if self.layout.split_pattern else split_folder(folder, split).relative_to(folder)
         if not (self.layout.split_pattern or self.part.parts or kind_of(split) in ("train", "val")):
             raise UserError(f"--split: {root} has no '{split}' split. Leave it out to take the whole set.")
-        self.names = self.in_split(folder, self.layout.image_ending)
+        self.names = self.names_in(folder, self.layout.image_ending)
         if self.layout is IMAGES_ONLY:
             self.names = without_masks(self.names)
         if not self.names:
@@ -107,7 +107,7 @@ class ImageSplit:
             _mention_other_images(root, self.layout)
         self.images = [root / self.layout.images / name for name in self.names]
 
-    def in_split(self, folder: Path, ending: str) -> list[str]:
+    def names_in(self, folder: Path, ending: str) -> list[str]:
         pattern = self.layout.split_pattern.format(split=re.escape(self.split))
         pattern += "".join(f"{re.escape(part)}/" for part in self.part.parts)
         return [name for name in find_images(folder) if re.match(pattern, name) and name.endswith(ending)]

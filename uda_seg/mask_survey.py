@@ -75,7 +75,7 @@ class MaskSurvey:
             found.append(f"No mask holds {some(unseen)}.")
         if self.readable:
             folder, paired = data.root / data.layout.labels, set(data.labels)
-            masks = data.in_split(folder, data.layout.label_ending)
+            masks = data.names_in(folder, data.layout.label_ending)
             if spare := [name for name in masks if folder / name not in paired]:
                 found.append(f"{len(spare):,} files in {folder} belong to no image: {some(spare, 3)}.")
         return found

@@ -12,6 +12,7 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
 from beit_adapt.files import published
 from beit_adapt.hardware import inferring
+from beit_adapt.mask_files import SIGNATURE
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
@@ -39,7 +40,7 @@ def run(settings: SubmitSettings) -> None:
     ids = np.array(data.layout.ids, dtype=np.uint8)  # labelIds for Cityscapes, trainIds for ACDC
     folder = "labelTrainIds/" if data.layout is ACDC else ""
     path = settings.out / f"{data.layout.name.lower()}_{settings.split}.zip"
-    signature = f"beit-adapt {weights_digest(model)}".encode()
+    signature = f"{SIGNATURE} {weights_digest(model)}".encode()
     _keep_other_zips(path, signature)
     with inferring(model, settings.precision), published(path) as draft, ZipFile(draft, "w") as archive:
         archive.comment = signature

@@ -1,6 +1,7 @@
 """Opening whatever `--data` names."""
 
 import os
+from itertools import permutations
 from pathlib import Path
 
 from beit_adapt.checks import is_url
@@ -11,7 +12,7 @@ from beit_adapt.data.remote_shards import RemoteShards
 from beit_adapt.data.shards import INFO_FILE, LocalShards
 from beit_adapt.data.splits import split_folder
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import aliases
+from beit_adapt.files import has_suffix
 
 
 def open_images(address: str, split: str = "train") -> ImageSet:
@@ -20,7 +21,7 @@ def open_images(address: str, split: str = "train") -> ImageSet:
         return RemoteShards(address, split)
     path = Path(address)
     if path.is_file():
-        if all(place.suffix != ".tar" for place in aliases(path)):
+        if not has_suffix(path, ".tar"):
             raise UserError(f"{path} is a file. Give a folder of images or of .tar shards.")
         return LocalShards(path.parent, [path.name], split, use_info=False)
     path = split_folder(path, split)
@@ -33,10 +34,10 @@ def open_images(address: str, split: str = "train") -> ImageSet:
 
 def is_trained_on(val: ImageSet, training: ImageSet) -> bool:
     """Says so if the two are one set, and refuses one folder within the other."""
-    inner, outer = sorted((Path(images.address).resolve() for images in (val, training)), reverse=True)
-    around = val if Path(val.address).resolve() == outer else training
-    if isinstance(around, FolderImages) and outer in inner.parents:
-        raise UserError(f"--val: {inner} lies within {outer}, so its images would be both trained on and scored.")
-    if same := inner == outer and val.identity == training.identity:
+    places = {images: Path(images.address).resolve() for images in (val, training)}
+    for (around, outer), (_, inner) in permutations(places.items(), 2):
+        if isinstance(around, FolderImages) and outer in inner.parents:
+            raise UserError(f"--val: {inner} lies within {outer}, so its images would be both trained on and scored.")
+    if same := places[val] == places[training] and val.identity == training.identity:
         say(f"{val.address} has no validation split, so the scores will be those on the training images.")
     return same

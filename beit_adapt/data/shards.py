@@ -14,7 +14,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say, track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
-from beit_adapt.data.splits import in_split, kind_of
+from beit_adapt.data.splits import in_split
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp, read_json, require_version
@@ -127,11 +127,7 @@ class LocalShards(Shards):
 
 def _names_in_split(tars: list[str], split: str) -> list[str]:
     """With no list to go by, file names keep held-out shards out of training, and the reverse."""
-    unnamed = [name for name in tars if kind_of(name) is None]
-    if "train" not in map(kind_of, tars) and 0 < len(unnamed) < len(tars):
-        chosen = unnamed if kind_of(split) == "train" else in_split([*tars, "train"], split)
-    else:
-        chosen = in_split(tars, split) or tars
+    chosen = in_split(tars, split, unnamed_train=True) or tars
     if len(chosen) < len(tars):
         say(f"Taking {len(chosen):,} of {len(tars):,} shards for the {split} split, by their names: {some(chosen, 2)}.")
     return chosen

@@ -23,9 +23,15 @@ def kind_of(name: str) -> str | None:
     return next(found, None)
 
 
-def in_split(names: Collection[str], split: str) -> list[str]:
-    """Empty unless there are both training and held-out names. Without a validation split, the test split serves."""
-    training, validation, test = ([name for name in names if kind_of(name) == kind] for kind in SPLIT_WORD.groupindex)
+def in_split(names: Collection[str], split: str, unnamed_train: bool = False) -> list[str]:
+    """Empty unless there are both training and held-out names. Without a validation split, the test split serves.
+
+    With `unnamed_train`, the names of no kind are for training if none says so.
+    """
+    kinds = map_reduce(names, kind_of)
+    training, validation, test = (kinds.get(kind, []) for kind in SPLIT_WORD.groupindex)
+    if unnamed_train and not training:
+        training = kinds.get(None, [])
     if not (training and (validation or test)):
         return []
     if not (chosen := {"train": training, "val": validation or test, "test": test}.get(kind_of(split) or "")):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import aliases
+from beit_adapt.files import has_suffix
 from beit_adapt.models.architectures import IMAGENET_MEAN, IMAGENET_STD
 
 MAX_CHECKPOINT_BYTES = 64 << 30
@@ -83,7 +83,7 @@ def _training_settings(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The named tensors, out of whatever container they are nested in, and any settings that lie beside them."""
-    if any(place.suffix == ".safetensors" for place in aliases(path)):
+    if has_suffix(path, ".safetensors"):
         return read_tensors(path), {}
     content = top = unpickle(path)
     while isinstance(content, Mapping) and (key := next((key for key in CONTAINERS if key in content), None)):

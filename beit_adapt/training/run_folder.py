@@ -40,7 +40,7 @@ def stored_results(folder: Path) -> dict[str, Any]:
 
 
 def run_of(model: Path) -> Path:
-    return model.resolve().parent if model.resolve().name == "model" else model
+    return real.parent if (real := model.resolve()).name == "model" else model
 
 
 def _links_followed(settings: dict[str, Any]) -> dict[str, Any]:
