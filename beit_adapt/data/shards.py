@@ -14,7 +14,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say, track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
-from beit_adapt.data.splits import in_split
+from beit_adapt.data.splits import in_split, kind_of
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import digest, file_stamp, read_json, require_version
@@ -28,7 +28,9 @@ def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]
     splits = info["splits"]
     if len(splits) == 1:
         return next(iter(splits.values()))
-    split = split if split in splits else next(iter(in_split(splits, split)), split)
+    if split not in splits and (kind := kind_of(split)):
+        alike = [name for name in splits if kind_of(name) == kind]
+        split = next(iter(alike or in_split(splits, split)), split)
     if split not in splits:
         raise UserError(f"{address} has no '{split}' split, only {', '.join(splits)}.")
     return splits[split]

@@ -16,6 +16,7 @@ from beit_adapt.data import order as order_module
 from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.order import SampleOrder
+from beit_adapt.data.shards import pick_split
 from beit_adapt.errors import UserError
 from tests.support import Payload, cli, labelled, noise, png, refusal, save, served, write_tar
 
@@ -247,6 +248,11 @@ def test_held_out_shards_are_not_trained_on(names, tmp_path):
     for length, name in enumerate(names.split(), start=2):
         write_tar(tmp_path / f"birds-{name}-000.tar", labelled(range(length)))
     assert [len(open_images(str(tmp_path), split)) for split in ("train", "validation")] == [2, 3]
+
+
+@pytest.mark.parametrize(("listed", "taken"), [("test val", "val"), ("train test", "test"), ("train test val", "val")])
+def test_a_lists_validation_split_is_found(listed, taken):
+    assert pick_split({"splits": {name: name for name in listed.split()}}, "validation", "shards") == taken
 
 
 def test_listed_names_never_reach_a_shell(tmp_path):
