@@ -1,11 +1,13 @@
 """The `beit-adapt` command: a table of commands, each imported only when it runs."""
 
+import gc
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from io import TextIOWrapper
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -140,6 +142,17 @@ def usage() -> str:
     return f"usage: beit-adapt COMMAND [--help] ...\n\n{rows}"
 
 
+@cache
+def _imported(function: str) -> Callable[[Any], None]:
+    """torch's modules are never garbage. Searching them takes a quarter of a start and exit, and stalls steps."""
+    gc.disable()
+    try:
+        return resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def run_command(arguments: Sequence[str]) -> None:
     """Run one command line, raising the errors that `main` reports."""
     # The deepspeed launcher adds this flag; the rank is read from the environment.
@@ -154,7 +167,7 @@ def run_command(arguments: Sequence[str]) -> None:
     if getattr(settings, "out", None):  # otherwise the output is the result
         drop_unwritable_output()
     if is_first or command.spreads or command.recipes:
-        resolve_name(command.function)(settings)
+        _imported(command.function)(settings)
 
 
 @contextmanager
