@@ -24,7 +24,7 @@ from beit_adapt.training.task import Pass, Results
 from pretrain.filling_in import save_filling_in
 from pretrain.settings import TOKEN_PIXELS, PretrainSettings
 from pretrain.token_cache import TokenCache, made_for
-from pretrain.tokenizer_files import open_tokenizer
+from pretrain.tokenizer_files import is_trained_here, open_tokenizer
 from pretrain.unlabelled_task import UnlabelledTask
 from pretrain.views import View, recoloured
 
@@ -45,7 +45,8 @@ class PretrainTask(UnlabelledTask):
         self.cache = None if settings.tokens is None else TokenCache(settings.tokens, wanted, self.samples)
         self.data_identity = digest([wanted["data"], wanted["tokenizer"], self.cache and self.cache.manifest])
         self.tokenizer.encoder.to(device).to(memory_format=torch.channels_last)
-        head = TokenHeadConfig(self.tokenizer.config.vocab_size)
+        own = wanted["tokenizer"] if is_trained_here(settings.tokenizer) else None
+        head = TokenHeadConfig(self.tokenizer.config.vocab_size, own)
         config = replace(start.config, architecture=shape, image_size=(settings.size,) * 2, head=head, class_names=())
         self.model = transfer(start, config, settings.drop_path)
 

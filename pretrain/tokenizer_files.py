@@ -74,6 +74,10 @@ def _from_pickles(encoder: Path, decoder: Path) -> tuple[TokenizerConfig, dict[s
     return config, tensors
 
 
+def is_trained_here(name: str) -> bool:
+    return name != OPENAI_TOKENIZER and find_folder(Path(name)) is not None
+
+
 def open_tokenizer(name: str) -> Tokenizer:
     """Frozen. The decoder, which only pictures need, is taken from a decoder.pkl beside the encoder if there is one."""
     path = Path(name)

@@ -58,6 +58,8 @@ class MiTConfig:
 @dataclass(frozen=True)
 class TokenHeadConfig:
     vocab_size: int
+    tokenizer: str | None = None
+    """A checksum of the one whose tokens it predicts. None stands for OpenAI's, as in published checkpoints."""
     kind: Literal["masked_model"] = "masked_model"
 
 

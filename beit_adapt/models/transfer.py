@@ -7,7 +7,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, ViTConfig
+from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, TokenHeadConfig, ViTConfig
 from beit_adapt.models.folder import Weights, load_strictly
 from beit_adapt.models.loading import open_weights
 from beit_adapt.models.networks import Network, build_network
@@ -69,8 +69,14 @@ def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items() if not name.startswith("backbone.")}
 
 
+def _same_task(old: ModelConfig, new: ModelConfig) -> bool:
+    if isinstance(new.head, TokenHeadConfig):
+        return old.head == new.head
+    return (old.kind, old.class_names) == (new.kind, new.class_names)
+
+
 def transfer(source: Weights, config: ModelConfig, drop_path: float = 0.0) -> Network:
-    """Build `config` from `source`. Its head is kept only if it has the same kind, classes and shapes."""
+    """Build `config` from `source`. Its head is kept only with the same kind, classes or tokens, and shapes."""
     network = build_network(config, drop_path)
     if source.tensors is None:
         return network
@@ -80,8 +86,7 @@ def transfer(source: Weights, config: ModelConfig, drop_path: float = 0.0) -> Ne
     if isinstance(old, ViTConfig) and isinstance(new, ViTConfig):
         _move_positions(tensors, old, new)
 
-    same_task = (source.config.kind, source.config.class_names) == (config.kind, config.class_names)
-    keep_head = same_task and _shapes(tensors) == _shapes(fresh)
+    keep_head = _same_task(source.config, config) and _shapes(tensors) == _shapes(fresh)
     kept = {name: tensors[name] for name in fresh if name in tensors and (keep_head or name.startswith("backbone."))}
     for verb, names in (("dropped", tensors), ("new, at their initial values:", fresh)):
         if changed := [name for name in names if name not in kept]:

@@ -10,6 +10,7 @@ from PIL import Image
 from beit_adapt.data.images import to_tensor
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.errors import UserError
+from beit_adapt.models.folder import write_folder
 from beit_adapt.models.vit import ViT
 from pretrain import tokenizer_files
 from pretrain.settings import MaskSettings
@@ -52,6 +53,23 @@ def test_the_papers_mask_is_75_patches_in_blocks_of_16_or_more():
 )
 def test_impossible_masks_are_refused_at_start_up(flags, named, trainers, tmp_path):
     assert named in refusal(trainers["pretrain"], flags, "--out", tmp_path)
+
+
+@pytest.mark.parametrize("learnt", ["own", "openai"])
+def test_a_token_head_is_kept_only_under_its_tokenizer(learnt, trainers, openai_files, tmp_path):
+    tokenizers = {"openai": openai_files}
+    for name in ("own", "other"):  # all three have one size
+        tokenizer = Tokenizer(open_tokenizer(str(openai_files)).config)
+        write_folder(tokenizers.setdefault(name, tmp_path / name), tokenizer.config, tokenizer.state_dict())
+
+    def model(name, *flags):
+        settings = settings_for(trainers["pretrain"], "--out unused --tokenizer", tokenizers[name], *flags)
+        return PretrainTask(settings, torch.device("cpu")).model
+
+    start = model(learnt)
+    write_folder(tmp_path / "start", start.config, start.state_dict())
+    heads = {name: model(name, "--backbone", tmp_path / "start").lm_head.weight for name in tokenizers}
+    assert [name for name, head in heads.items() if torch.equal(head, start.lm_head.weight)] == [learnt]
 
 
 def test_both_views_show_one_crop_with_one_token_a_patch(trainers):
