@@ -15,7 +15,7 @@ from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError, require_finite, some
-from beit_adapt.files import aliases, checksum, published, spreadsheet_text
+from beit_adapt.files import aliases, published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
 from beit_adapt.models.loading import load_model
@@ -23,6 +23,7 @@ from beit_adapt.models.networks import Classifier, Segmenter
 from beit_adapt.models.windows import size_of
 from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
+from beit_adapt.signing import signed
 
 BATCH_SIZE = 32
 COLUMNS = ("path", "class", "name", "confidence")
@@ -79,18 +80,18 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
         return list(samples), collate(list(samples.values())) if samples else {}, faults
 
     groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
-    signature = table.with_name(".predictions.sha256")
-    if table.exists() and not (signature.exists() and signature.read_text() == checksum(table)):
-        raise UserError(f"--out: `predict` did not write {table}, or it was edited since. Choose another folder.")
     loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
-    with published(table) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+    with (
+        signed(table),
+        published(table) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
         rows = csv.writer(file)
         rows.writerow(COLUMNS)
         for paths, batch, new_faults in track(loaded, "Predicting", len(groups)):
             faults += new_faults
             if paths:
                 rows.writerows(_rows(model, paths, to_device(batch, model.device)["image"]))
-    signature.write_text(checksum(table))
     say(f"Wrote {len(names) - len(faults)} predictions to {table}.")
     return faults
 

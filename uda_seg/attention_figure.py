@@ -11,7 +11,6 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.images import read_image, to_tensor
 from beit_adapt.errors import UserError, require_finite
-from beit_adapt.files import aliases
 from beit_adapt.hardware import inferring
 from beit_adapt.models.backbone import Projection, SelfAttention
 from beit_adapt.models.loading import load_kind
@@ -19,6 +18,7 @@ from beit_adapt.models.networks import Segmenter
 from beit_adapt.pictures import save_sheet
 from beit_adapt.reports.record import short_names
 from beit_adapt.segmenting import MAX_WHOLE_PIXELS, at_model_scale
+from beit_adapt.signing import signed
 from beit_adapt.training.run_folder import run_of
 from uda_seg.settings import AttentionFigureSettings
 
@@ -76,8 +76,6 @@ def _open(path: Path, pixel: Pixel | None, flag: str) -> tuple[Image.Image, Pixe
 
 
 def run(settings: AttentionFigureSettings) -> None:
-    if (figure := settings.out / "attention.png") in (*aliases(settings.source), *aliases(settings.target)):
-        raise UserError(f"--out: the figure would replace {figure}. Choose another folder.")
     queries = [
         _open(settings.source, settings.source_pixel, "--source_pixel"),
         _open(settings.target, settings.target_pixel, "--target_pixel"),
@@ -89,5 +87,6 @@ def run(settings: AttentionFigureSettings) -> None:
             for row, query in zip(rows, queries, strict=True):
                 row.append(_marked(*query, query_attention(model, *query, settings.block)))
     captions = short_names([run_of(Path(name)) for name in settings.models])
-    save_sheet(figure, ["source above, target below", *captions], rows)
+    with signed(settings.out / "attention.png") as figure:
+        save_sheet(figure, ["source above, target below", *captions], rows)
     say(f"Wrote {figure}.")

@@ -11,6 +11,7 @@ from beit_adapt.errors import UserError
 from beit_adapt.pictures import save_sheet
 from beit_adapt.reports.page import Section, Table, write_page
 from beit_adapt.reports.sections import sheet
+from beit_adapt.signing import signed
 from uda_seg.class_file import find_coding, with_ignored
 from uda_seg.layouts import IMAGES_ONLY, ImageSplit, LabelledSplit, detect_layout
 from uda_seg.mask_survey import MaskSurvey
@@ -69,17 +70,21 @@ def _print(survey: Survey, page: Path) -> None:
     say(f"The tables, a picture and up to {LISTED_PROBLEMS:,} problems are in {page}.")
 
 
+def _sections(survey: Survey, overview: Path) -> list[Section]:
+    pictures = []
+    if survey.pictures:
+        save_sheet(overview, survey.captions, survey.pictures, classes=survey.legend)
+        pictures.append(sheet("From across the set", overview))
+    problems = Table("", ["problem"], [[problem] for problem in survey.problems[:LISTED_PROBLEMS]])
+    return [Section("Problems", [problems]), Section("Contents", survey.tables), Section("Picture", (), pictures)]
+
+
 def run(settings: InspectSettings) -> None:
     if settings.out.is_relative_to(settings.data.resolve()):
         raise UserError(f"--out: a picture in {settings.out} would join the data. Choose a folder outside it.")
-    survey = survey_of(settings)
-    summary = f"{survey.images:,} images; laid out as {survey.layout}; {len(survey.problems):,} problem(s)."
-    pictures = []
-    if survey.pictures:
-        save_sheet(settings.out / "overview.png", survey.captions, survey.pictures, classes=survey.legend)
-        pictures.append(sheet("From across the set", settings.out / "overview.png"))
-    problems = Table("", ["problem"], [[problem] for problem in survey.problems[:LISTED_PROBLEMS]])
-    sections = [Section("Problems", [problems]), Section("Contents", survey.tables), Section("Picture", (), pictures)]
-    write_page(page := settings.out / "inspection.html", str(settings.data), summary, sections)
+    with signed(settings.out / "inspection.html") as page, signed(settings.out / "overview.png") as overview:
+        survey = survey_of(settings)
+        summary = f"{survey.images:,} images; laid out as {survey.layout}; {len(survey.problems):,} problem(s)."
+        write_page(page, str(settings.data), summary, _sections(survey, overview))
     say(f"{settings.data}: {summary}\n")
     _print(survey, page)

@@ -8,6 +8,7 @@ from typing import Any
 from beit_adapt.console import percent, say, show_table
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import read_json, write_json
+from beit_adapt.signing import signed
 from beit_adapt.training.run_folder import stored_settings
 from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
@@ -90,4 +91,5 @@ def run(settings: SummarySettings) -> None:
     ]
     show_table(f"{split}, {class_set}", ["class", "mean", "sample std", "runs"], rows)
     if settings.out is not None:
-        write_json(settings.out / "summary.json", {"split": split, "class_set": class_set, **means, "iou": classes})
+        with signed(settings.out / "summary.json") as path:
+            write_json(path, {"split": split, "class_set": class_set, **means, "iou": classes})

@@ -12,6 +12,7 @@ from beit_adapt.reports.page import REPORT_FILE, write_page
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.sections import SECTIONS
 from beit_adapt.settings import CompareSettings
+from beit_adapt.signing import signed
 from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
 
 
@@ -41,6 +42,6 @@ def write_results(folder: Path, results: dict[str, Any]) -> None:
 
 
 def compare(settings: CompareSettings) -> None:
-    path = settings.out / "comparison.html"
-    _write(path, f"{len(set(map(Path.resolve, settings.runs)))} runs compared", settings.runs)
+    with signed(settings.out / "comparison.html") as path:
+        _write(path, f"{len(set(map(Path.resolve, settings.runs)))} runs compared", settings.runs)
     say(f"Wrote {path}.")
