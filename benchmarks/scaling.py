@@ -24,10 +24,9 @@ from beit_adapt.files import require_empty
 SAMPLES_PER_SHARD = 12_800
 INDEXING = """
 import sys, time
-from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.addresses import open_images
 started = time.monotonic()
-SampleOrder(open_images(sys.argv[1]).shard_lengths, 0)[0]
+open_images(sys.argv[1]).order(0)[0]
 """
 SCORING = """
 import sys, time

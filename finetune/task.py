@@ -13,7 +13,6 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch
-from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
 from beit_adapt.models.folder import Weights
@@ -40,7 +39,7 @@ class FinetuneTask(Task):
             raise UserError(f"--data: {settings.data} has only the class '{self.images.class_names[0]}'.")
         say(f"{self.known:,} classes: {some(self.images.class_names)}.")
         self.samples, self.data_identity = len(self.images), self.images.identity
-        self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
+        self.order = self.images.order(settings.train.seed)
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
             self.scores_itself = is_trained_on(self.val, self.images)

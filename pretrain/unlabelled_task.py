@@ -10,7 +10,7 @@ from torch import Tensor
 
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch, collate, evaluation_batches, to_device
-from beit_adapt.data.order import SampleOrder, Stream, seed_all
+from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage
 from beit_adapt.hardware import pick_workers
 from beit_adapt.training.task import Task
@@ -29,7 +29,7 @@ class UnlabelledTask(Task):
         if self.val is not None:
             self.val.require_readable()
         self.samples, self.data_identity = len(self.images), self.images.identity
-        self.order = SampleOrder(self.images.shard_lengths, settings.train.seed)
+        self.order = self.images.order(settings.train.seed)
         self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)
 
     @abstractmethod

@@ -56,7 +56,8 @@ class Domains:
             require_scorable(self.val, self.val.coding(self.val_coding))
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
-        usual_size = (target and target.layout.training_size(settings.hrda)) or source_size
+        domain = (target or self.val or source).layout
+        usual_size = (domain is not source.layout and domain.training_size(settings.hrda)) or source_size
         self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
         self.source_cropper = Cropper(source_size, settings.crop_size, settings.augment.zoom)
         self.target_cropper = Cropper(self.target_size, settings.crop_size, settings.augment.zoom)

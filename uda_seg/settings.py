@@ -129,7 +129,7 @@ class AdaptationSettings(BackboneRunSettings):
     ignore_label: Whole | None = None
     """A mask value to ignore, besides 255."""
     method: Literal["source_only", "daformer", "cdac"] = "cdac"
-    """cdac is daformer with cross-domain attention."""
+    """cdac is daformer with cross-domain attention. source_only has no teacher, MIC or feature distance."""
     backbone: ModelName = "nvidia/mit-b5"
     """The model to start from."""
     hrda: bool = False
@@ -139,7 +139,7 @@ class AdaptationSettings(BackboneRunSettings):
     source_size: Count | tuple[Count, Count] | None = None
     """Shorter side, or [height, width], before cropping. Default: the benchmark's size, or each image's own."""
     target_size: Count | None = None
-    """Shorter side of target images, in training and in prediction. Default: as for the source."""
+    """Shorter side of target images, in training and in prediction. Default: the benchmark's, or the source's."""
     perturbation: Literal["none", "random", "uniform"] = "none"
     """Table 5's disturbances of the student's attention, for --method daformer."""
     class_balance: Share = 0.0

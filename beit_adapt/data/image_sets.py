@@ -14,6 +14,7 @@ from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images, is_clutter, read_image
 from beit_adapt.data.loader import read_all
 from beit_adapt.data.mask_names import refuse_masks
+from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
@@ -33,6 +34,9 @@ class ImageSet(ABC):
 
     def __len__(self) -> int:
         return sum(self.shard_lengths)
+
+    def order(self, seed: int) -> SampleOrder:
+        return SampleOrder([len(self)], seed)
 
     @abstractmethod
     def source(self, index: int) -> Path | bytes:

@@ -31,6 +31,19 @@ def seed_all(seed: int, stream: Stream, *position: int, device: torch.device | N
         torch.cuda.manual_seed(value)
 
 
+def are_mixed(shard_labels: Sequence[np.ndarray]) -> bool | None:
+    """Whether these shards' classes differ by little more than chance. None if they hold only one."""
+    classes, columns = np.unique(np.concatenate(shard_labels), return_inverse=True)
+    if len(classes) < 2:
+        return None
+    counts = np.zeros((len(shard_labels), len(classes)))
+    np.add.at(counts, (np.arange(len(counts)).repeat(list(map(len, shard_labels))), columns), 1)
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    chi_squared = ((counts - expected) ** 2 / expected.clip(min=1e-12)).sum()
+    by_chance = (len(counts) - 1) * (len(classes) - 1)
+    return bool(chi_squared < 2 * by_chance + 30)  # under one in a million shuffles gets this far
+
+
 class SampleOrder:
     """Maps a position in the run to a sample. Each epoch visits every sample once.
 

@@ -80,6 +80,14 @@ class RemoteShards(Shards):
                 self.keep_index(shard, index_tar(path, name))
             return path.open("rb", buffering=0)
 
+    def needs_whole_shuffle(self, mixed: bool | None) -> bool:
+        if mixed is False:
+            raise UserError(
+                f"The shards in {self.address} are sorted by class, so batches from a stream would hold few classes. "
+                "Download them, and give that folder."
+            )
+        return False
+
     def require_readable(self) -> None:
         """Left to the first evaluation, or every node would fetch the whole set before it trains."""
 

@@ -14,6 +14,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say, track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
+from beit_adapt.data.order import SHARD_WINDOW, SampleOrder, are_mixed
 from beit_adapt.data.splits import in_split, kind_of
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError, some
@@ -21,6 +22,7 @@ from beit_adapt.files import digest, file_stamp, read_json, require_version
 
 FORMAT_VERSION = 1
 INFO_FILE = "_info.json"
+SHARDS_COMPARED = 4
 
 
 def pick_split(info: dict[str, Any], split: str, address: str) -> dict[str, Any]:
@@ -76,9 +78,24 @@ class Shards(ImageSet):
 
     def label_or_none(self, index: int) -> int:
         shard, sample = self._locate(index)
+        return int(self._labels(shard)[sample])
+
+    def _labels(self, shard: int) -> np.ndarray:
         if shard not in self.indexes:
             self.open_shard(shard).close()
-        return int(self.indexes[shard][sample, 2])
+        return self.indexes[shard][:, 2]
+
+    def order(self, seed: int) -> SampleOrder:
+        """A window of shards stands for the whole set only if their writer shuffled it."""
+        if len(self.names) > SHARD_WINDOW and not self.written_here:
+            compared = np.linspace(0, len(self.names) - 1, SHARDS_COMPARED, dtype=int)
+            if self.needs_whole_shuffle(are_mixed([self._labels(int(shard)) for shard in compared])):
+                return super().order(seed)
+        return SampleOrder(self.shard_lengths, seed)
+
+    @abstractmethod
+    def needs_whole_shuffle(self, mixed: bool | None) -> bool:
+        """`mixed` is None where there are no classes to tell by."""
 
     def require_labels(self) -> None:
         if not self.class_names:
@@ -91,7 +108,8 @@ class Shards(ImageSet):
                 self.label(self.starts[shard] + int(sample))
 
     def describe(self, info: dict[str, Any], count: int, contents: object) -> None:
-        """Sets the classes and the identity. `contents` tells these shards from others of the same lengths."""
+        """Sets the writer, classes and identity. `contents` tells these shards from others of the same lengths."""
+        self.written_here = "format_version" in info
         is_imagenet = self.names[0].startswith("imagenet1k-")
         self.class_names = tuple(info.get("class_names") or (imagenet_wnids() if is_imagenet else numbered(count)))
         self.identity = digest([self.names, self.shard_lengths, info.get("class_names"), contents])
@@ -122,6 +140,11 @@ class LocalShards(Shards):
 
     def open_shard(self, shard: int) -> BinaryIO:
         return (self.folder / self.names[shard]).open("rb", buffering=0)
+
+    def needs_whole_shuffle(self, mixed: bool | None) -> bool:
+        if not mixed:
+            say("These shards may be unshuffled, so samples are drawn from all at once. A network disk may be slower.")
+        return not mixed
 
     def stamps(self) -> list[object]:
         return [file_stamp(self.folder / name) for name in self.names]

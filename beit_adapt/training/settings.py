@@ -39,7 +39,7 @@ class TrainSettings:
     min_lr: Weight = 0.0
     """Learning rate at the end."""
     warmup: Share = 0.05
-    """Share of the steps over which the rate rises to its peak."""
+    """Share of the steps over which the rate rises to its peak. A second resolution warms up again."""
     schedule: Literal["cosine", "linear"] = "cosine"
     """How the rate falls after the warm-up."""
     head_lr_scale: Positive = 1.0

@@ -1,4 +1,5 @@
 # BEiT's own segmentation rates for a fine-tuned backbone. Add --config from_pretrained for one that is only pretrained.
+# The new head learns ten times as fast, as DAFormer's does; BEiT's own has the backbone's rate.
 __include__: _streets.yaml
 backbone: microsoft/beit-base-patch16-224
 architecture: beit_b

@@ -5,8 +5,20 @@ import numpy as np
 import pytest
 import torch
 
+from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
-from tests.support import assert_identical, cli, last_state, metrics, noise, refusal, results, save, settings_for
+from tests.support import (
+    assert_identical,
+    cli,
+    last_state,
+    metrics,
+    noise,
+    refusal,
+    results,
+    save,
+    settings_for,
+    write_cityscapes,
+)
 from uda_seg import label_statistics
 from uda_seg.crops import Cropper
 from uda_seg.domains import Domains
@@ -199,6 +211,16 @@ def test_a_folder_named_rgb_does_not_make_a_target_synthia(trainers, tmp_path):
     save(noise(40, 40), tmp_path / "night/RGB/a.png")
     flags = "--source_size 96 --target", tmp_path / "night", "--out", tmp_path / "run"
     assert Domains(settings_for(trainers["uda"], *flags)).target_size == 96
+
+
+def test_a_baseline_without_a_target_is_scored_at_the_benchmarks_size(tmp_path):
+    cityscapes = write_cityscapes(tmp_path / "cityscapes")
+    save(noise(40, 40), tmp_path / "own/images/a.png")
+    save(np.eye(40, dtype=np.uint8), tmp_path / "own/labels/a.png")
+    (tmp_path / "own/classes.txt").write_text("\n".join(CITYSCAPES_CLASSES))
+    flags = "uda --method source_only --source_size 96 --out unused --val", cityscapes, "--source"
+    assert Domains(settings_for(*flags, tmp_path / "own")).target_size == 512
+    assert Domains(settings_for(*flags, cityscapes)).target_size == 96
 
 
 def test_a_run_inside_its_target_does_not_join_it(trainers, tmp_path):

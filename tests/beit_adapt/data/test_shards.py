@@ -15,7 +15,7 @@ from beit_adapt.console import Progress
 from beit_adapt.data import order as order_module
 from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
-from beit_adapt.data.order import SampleOrder
+from beit_adapt.data.order import SampleOrder, are_mixed
 from beit_adapt.data.shards import pick_split
 from beit_adapt.errors import UserError
 from tests.support import Payload, cli, labelled, noise, png, refusal, save, served, write_tar
@@ -278,3 +278,34 @@ def test_reads_stay_within_a_window_of_shards_and_epochs_differ():
     shards = np.array([order[position] for position in range(100_000)]).reshape(2, -1) // 50
     assert 50 < len(set(shards[0, 20_000:20_500])) <= order_module.SHARD_WINDOW + 15
     assert (shards[0] == shards[1]).mean() < 0.01
+
+
+@pytest.mark.parametrize("written", ["sorted", "shuffled", "without classes"])
+def test_only_shuffled_shards_are_read_through_a_window(written, tmp_path, monkeypatch):
+    for module in ("order", "shards"):
+        monkeypatch.setattr(f"beit_adapt.data.{module}.SHARD_WINDOW", 2)
+    labels, names = np.arange(600) // 60, [f"{shard:02d}.tar" for shard in range(20)]
+    if written == "shuffled":
+        np.random.default_rng(0).shuffle(labels)
+    for name, part in zip(names, labels.reshape(20, 30), strict=True):
+        classes = {} if written == "without classes" else {f"{n}.cls": b"%d" % label for n, label in enumerate(part)}
+        write_tar(tmp_path / name, {f"{n}.png": png(0) for n in range(30)} | classes)
+    listed = {"filenames": names, "shard_lengths": [30] * 20}
+    (tmp_path / "_info.json").write_text(json.dumps({"splits": {"train": listed}}))
+
+    order = open_images(str(tmp_path)).order(0)
+    batches = np.array([order[position] for position in range(600)]).reshape(-1, 40)
+    assert min(len(set(labels[batch])) for batch in batches) >= 8
+    assert (len(set(batches[0] // 30)) <= 4) == (written == "shuffled")
+    with served(tmp_path) as url:
+        if written == "sorted":
+            with pytest.raises(UserError, match="sorted by class"):
+                open_images(url).order(0)
+        else:
+            assert open_images(url).order(0)[0] == SampleOrder([30] * 20, 0)[0]
+
+
+@pytest.mark.parametrize(("classes", "length"), [(2, 10), (10, 50), (1000, 1250), (21_000, 10_000)])
+def test_shuffled_shards_pass_as_mixed(classes, length):
+    draws = np.random.default_rng(0).zipf(1.3, (50, 4, length)) % classes
+    assert all(map(are_mixed, draws))
