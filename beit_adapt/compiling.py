@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from beit_adapt.errors import UserError
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -35,12 +37,15 @@ def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 
 @contextmanager
-def compiling(enabled: bool) -> Iterator[None]:
+def compiling(enabled: bool, may_fall_back: bool = True) -> Iterator[None]:
     """Where compiling fails, as on a node without a C compiler, torch warns and runs the plain code."""
     global _active
-    with torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS, suppress_errors=True):
+    with torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS, suppress_errors=may_fall_back):
         _active = enabled
         try:
             yield
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n\n")[0]
+            raise UserError(f"Compiling failed: {cause}\nAdd --train.compile false.") from None
         finally:
             _active = False

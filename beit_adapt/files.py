@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import platform
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -67,9 +68,12 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def published(path: Path) -> Iterator[Path]:
-    """Give a hidden name to write a file or folder under, and rename it to `path` once it is whole and on disk."""
-    draft = path.with_name(f".partial-{path.name}")
+def published(path: Path, by_any_node: bool = False) -> Iterator[Path]:
+    """Give a hidden name to write a file or folder under, and rename it to `path` once it is whole and on disk.
+
+    `by_any_node` is for the cache: on some shared disks, a lock keeps out only the processes of its own node.
+    """
+    draft = path.with_name(f".partial-{f'{platform.node()}-' * by_any_node}{path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
     try:
@@ -146,7 +150,7 @@ def cached_arrays(kind: str, key: Iterable[object], compute: Callable[[], Arrays
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             arrays: dict[str, Any] = compute()
-            with published(path) as draft:
+            with published(path, by_any_node=True) as draft:
                 np.savez(draft, **arrays)
     with np.load(path) as stored:
         return dict(stored)

@@ -19,7 +19,7 @@ from beit_adapt.packing import PackedWeights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-V100_INSTALL = (
+OLDER_INSTALL = (
     "pip install --force-reinstall 'torch<2.15' 'torchvision<0.30' --index-url https://download.pytorch.org/whl/cu126"
 )
 
@@ -31,7 +31,7 @@ def require_kernels(card: str, capability: tuple[int, int], built_for: list[str]
         version = divmod(int(number.rstrip("af")), 10)
         if version <= capability and (kind == "compute" or version[0] == capability[0]):
             return
-    remedy = f"Install a build that has them:\n  {V100_INSTALL}" if capability < (7, 5) else "Install a newer build."
+    remedy = f"Install a build that has them:\n  {OLDER_INSTALL}" if capability < (7, 5) else "Install a newer build."
     raise UserError(f"torch {torch.__version__} has no kernels for the {card} (only {', '.join(built_for)}). {remedy}")
 
 
@@ -44,6 +44,12 @@ def _keep_freed_memory() -> None:
 
 def pick_device() -> torch.device:
     if not torch.cuda.is_available():
+        if cards := torch.cuda.device_count():  # which asks the driver, not CUDA
+            raise UserError(
+                f"This node has {cards} GPU(s), but torch {torch.__version__} cannot use them. The usual cause is a "
+                f"driver that is too old for its CUDA. Update it, or install another build:\n  {OLDER_INSTALL}\n"
+                "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+            )
         _keep_freed_memory()
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))

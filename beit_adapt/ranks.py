@@ -51,7 +51,7 @@ def _host_group() -> Any:
     except RuntimeError as error:
         raise UserError(
             f"The nodes cannot reach each other by their host names ({str(error).splitlines()[0]}). Set "
-            "GLOO_SOCKET_IFNAME to the network interface that joins them."
+            "GLOO_SOCKET_IFNAME to the network interface that joins them; with a hostfile, set it in .deepspeed_env."
         ) from None
     atexit.register(_leave_host_group)
     return group
@@ -68,9 +68,11 @@ def share_of(items: Sequence[Value]) -> Sequence[Value]:
     return items[rank() :: count()]
 
 
-def total(tensor: Tensor) -> Tensor:
-    """Sum over ranks, in place."""
+def total(tensor: Tensor, just_met: bool = False) -> Tensor:
+    """Sum over ranks, in place. The hosts meet first: they notice a lost rank at once, where NCCL may time out."""
     if count() > 1:
+        if not just_met:
+            on_any([False])
         dist.all_reduce(tensor)
     return tensor
 
@@ -88,6 +90,14 @@ def gathered(value: Value) -> list[Value]:
     values = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def gathered_on_first(value: Value) -> list[Value]:
+    """For large values. The other ranks get back only their own."""
+    values = [value] * (count() if rank() == 0 else 1)
+    if count() > 1:
+        dist.gather_object(value, values if rank() == 0 else None, dst=0, group=_host_group())
     return values
 
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch --nodes 4 train.sbatch pretrain --config beit_b_visda --data SHARDS --out RUN
+# sbatch --nodes 4 train.sbatch pretrain --config beit_b_visda --train.micro_batch_size 32 --data SHARDS --out RUN
 # Submit it from a shell in which the environment is active.
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
@@ -14,9 +14,12 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export first_node port=$((20000 + SLURM_JOB_ID % 20000))
 
 # Near the time limit: TERM reaches each torchrun, whose ranks save and stop.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
-srun --kill-on-bad-exit=0 --wait=120 bash -c 'exec torchrun --nnodes "$SLURM_NNODES" --node_rank "$SLURM_NODEID" \
+# Some versions of srun do not inherit the cores.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=120 \
+  bash -c 'exec torchrun --nnodes "$SLURM_NNODES" --node_rank "$SLURM_NODEID" \
   --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --master_addr "$first_node" --master_port "$port" \
   -m beit_adapt "$@"' torchrun "$@" &
 step=$!

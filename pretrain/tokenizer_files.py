@@ -50,7 +50,7 @@ def _fetch(part: str) -> Path:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             say(f"Fetching {url}")
-            with published(path) as draft:
+            with published(path, by_any_node=True) as draft:
                 try:
                     torch.hub.download_url_to_file(url, str(draft), progress=console.is_terminal)
                     _read_pickle(draft, part)  # so that an error page is not kept

@@ -10,7 +10,7 @@ from typing import get_type_hints
 import pytest
 
 from beit_adapt.cli import COMMANDS
-from tests.support import ROOT, cli, noise, save, write_cityscapes
+from tests.support import ROOT, cli, noise, save, settings_for, write_cityscapes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAUNCHERS, LAUNCHER_FLAGS = ("python", "deepspeed", "sbatch"), {"no_ssh", "only"}
@@ -62,6 +62,13 @@ def all_flags():
         "help",
         *(flag for command in COMMANDS.values() for flag in flags(resolve_name(command.settings))),
     }
+
+
+@pytest.mark.parametrize("name", ["clusters.md", "train.sbatch"])
+def test_the_batch_fits_the_nodes_that_are_asked_for(name):
+    ((nodes, command),) = re.findall(r"sbatch --nodes (\d+) \S+ (.*) --data", (ROOT / "docs" / name).read_text())
+    train = settings_for(command, "--out unused --data", ROOT).train
+    assert train.micro_batches_per_rank(8 * int(nodes)) == 1
 
 
 @pytest.fixture

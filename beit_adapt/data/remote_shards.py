@@ -53,7 +53,7 @@ class RemoteShards(Shards):
         for pause in RETRY_PAUSES:
             time.sleep(pause)
             try:
-                with published(path) as draft:
+                with published(path, by_any_node=True) as draft:
                     with draft.open("wb") as file:
                         self._download(name, file)
                     if self.checksums and checksum(draft) != self.checksums[shard]:
@@ -68,6 +68,9 @@ class RemoteShards(Shards):
     def open_shard(self, shard: int) -> BinaryIO:
         name, cache = self.names[shard], cache_folder("shards")
         path = cache / f"{digest([self.url, self.identity, name])}.tar"
+        if shard in self.indexes:
+            with suppress(FileNotFoundError):  # a lock for every sample would be slow on a shared disk
+                return path.open("rb", buffering=0)
         try:
             turn = FileLock(path.with_suffix(".lock")).acquire(TURN_SECONDS)
         except Timeout:

@@ -29,7 +29,7 @@ class RunningStatistics:
     def end_step(self, skipped: Tensor) -> None:
         """A skipped step leaves them as they were, since a non-finite forward pass has spoilt its results."""
         if self.buffers:
-            mean = ranks.total(torch.stack(self.results).sum(0)) / (len(self.results) * ranks.count())
+            mean = ranks.total(torch.stack(self.results).sum(0), just_met=True) / (len(self.results) * ranks.count())
             self.start = torch.where(skipped | ~mean.isfinite().all(), self.start, mean)
             self.results.clear()
             self._restart()

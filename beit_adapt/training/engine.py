@@ -132,14 +132,14 @@ class Engine:
         }
 
     def state(self) -> dict[str, Tensor]:
-        """Call on all ranks."""
+        """Call on all ranks. The first one's is whole."""
         tensors = {
             f"{name}.{moment}": value
             for name, slot in self._slots().items()
             for moment, value in self.optimizer.state.get(slot, {}).items()
         }
         if self.train.zero_stage:
-            parts = ranks.gathered({name: tensor.cpu() for name, tensor in tensors.items()})
+            parts = ranks.gathered_on_first({name: tensor.cpu() for name, tensor in tensors.items()})
             tensors = {name: tensor for part in parts for name, tensor in part.items()}
         if self.scaler:
             scaler = self.scaler.state_dict()

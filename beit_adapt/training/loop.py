@@ -83,7 +83,8 @@ class Trainer:
                 # ZeRO exchanges gradients in every backward pass, so this rank keeps up on its last batch.
                 if not self.batch:  # the phase has just begun, and there is nothing to save
                     raise
-            with compiling(self.compiles):
+            # ZeRO 2 sums gradients in the order that they arrive, which differs between compiled and plain code.
+            with compiling(self.compiles, may_fall_back=self.train.zero_stage < 2):
                 self.tally.add(engine.accumulate(self.batch, self.step, self.replay))
         if ranks.on_any([cause is not None])[0]:
             raise StepAbandoned(next(filter(None, ranks.gathered(cause))))

@@ -84,6 +84,8 @@ class RunFolder:
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
+        except OSError as error:
+            raise UserError(f"--out: {self.path} cannot be locked ({error}). Choose a disk that has locks.") from None
         self.check()
         for path, settings in ((self.record, _links_followed(self.settings)), (self.config, self.settings)):
             with published(path) as draft:

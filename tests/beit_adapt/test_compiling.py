@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from beit_adapt import compiling
-from tests.support import cli, joined, last_state, metrics, relative_error
+from tests.support import cli, joined, last_state, metrics, refusal, relative_error
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -25,7 +25,7 @@ def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, tr
 
     compile, leave = torch.compile, compiling.compiling
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
-    monkeypatch.setattr("beit_adapt.training.loop.compiling", lambda on: counts.append(len(graphs)) or leave(on))
+    monkeypatch.setattr("beit_adapt.training.loop.compiling", lambda on, **_: counts.append(len(graphs)) or leave(on))
     compiling.compiled.cache_clear()
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -40,6 +40,20 @@ def test_marked_functions_trace_whole_once_and_change_nothing(trainer, flags, tr
     plain, traced = (last_state(tmp_path / on) for on in ("false", "true"))
     assert relative_error(joined(traced, "exp_avg"), joined(plain, "exp_avg")) < 1e-5
     assert relative_error(joined(traced), joined(plain)) < 1e-6  # with BatchNorm's statistics
+
+
+def test_a_rank_that_cannot_compile_goes_on_except_under_zero_2(trainers, tmp_path, monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(compiling, "compiled", lambda function: torch.compile(function, backend=broken))
+    command = trainers["pretrain"], "--train.steps 1 --train.compile true --train.zero_stage"
+    torch._dynamo.reset()
+    message = refusal(*command, "2 --out", tmp_path / "two")
+    assert "no C compiler" in message and "--train.compile false" in message
+    cli(*command, "1 --out", tmp_path / "one")
+    torch._dynamo.reset()
+    assert metrics(tmp_path / "one")[-1]["step"] == 1
 
 
 @pytest.mark.gpu

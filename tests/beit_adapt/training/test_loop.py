@@ -380,6 +380,12 @@ def test_layer_decay_is_beits(trainers):
     assert {name: found[named[name]] for name in expected} == expected and len(found) == len(named)
 
 
+def test_gpus_that_torch_cannot_use_are_not_passed_over(trainers, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert "has 8 GPU(s), but torch" in refusal(trainers["uda"], "--out", tmp_path)
+
+
 def test_a_build_without_kernels_for_the_card_is_named():
     require_kernels("V100", (7, 0), ["sm_50", "sm_70", "sm_90"])
     require_kernels("A10", (8, 6), ["sm_75", "sm_80", "sm_90a"])
