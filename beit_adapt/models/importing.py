@@ -32,7 +32,7 @@ HEAD_WIDTH = 64
 SIXTEEN_HEADS = (1152, 1280, 1408, 1664)  # the widths of published ViTs whose heads are wider
 HALVES = (0.5, 0.5, 0.5)
 # Heads that we have no use for, and drop aloud.
-FOREIGN_HEADS = r"(decode_head|auxiliary_head|fpn\d|pooler|classifier|head)\."
+FOREIGN_HEADS = r"(decoder|decode_head|auxiliary_head|fpn\d|pooler|classifier|head)\."
 
 
 def _count(tensors: Tensors, prefix: str) -> int:
@@ -52,11 +52,12 @@ def _vit_config(tensors: Tensors, stated: Stated) -> ViTConfig:
     shared, own = tensors.get(f"rel_pos_bias.{TABLE}"), tensors.get(f"blocks.0.attn.{TABLE}")
     table = own if shared is None else shared
     usual_heads = 16 if width in SIXTEEN_HEADS else math.gcd(width, max(1, width // HEAD_WIDTH))
-    stated_heads = stated.heads if isinstance(stated.heads, int) else usual_heads
+    if isinstance(stated.heads, tuple):
+        raise UserError(f"The checkpoint is said to have {list(stated.heads)} heads, but a ViT has one number of them.")
     return ViTConfig(
         width=width,
         depth=_count(tensors, "blocks."),
-        heads=stated_heads if table is None else table.shape[1],
+        heads=(stated.heads or usual_heads) if table is None else table.shape[1],
         mlp_width=len(tensors["blocks.0.mlp.fc1.weight"]),
         patch_size=patch,
         grid=_grid(tensors, table, patch, stated),
@@ -77,6 +78,8 @@ def _class_names(count: int, stated: Stated) -> tuple[str, ...]:
     labels = tuple(map(str, stated.label_names or (stated.id2label.get(index, "") for index in range(count))))
     if all(labels) and labels[0] != "LABEL_0":
         return labels
+    if any(labels) and not all(labels):
+        say(f"The checkpoint's names are not used, because class {labels.index('')} has none.")
     return imagenet_wnids() if count == 1000 else tuple(str(index) for index in range(count))
 
 
@@ -85,7 +88,7 @@ def _import_vit(tensors: Tensors, stated: Stated) -> tuple[ModelConfig, tuple[st
     size = shape.grid[0] * shape.patch_size, shape.grid[1] * shape.patch_size
     if shape.width % shape.heads:
         raise UserError(f"The checkpoint is said to have {shape.heads} heads, but its width is {shape.width}.")
-    if stated.model_type == "beit" and size[0] != size[1]:
+    if stated.model_type in ("beit", "data2vec-vision") and size[0] != size[1]:
         raise UserError("This BEiT is not square, and transformers then reads its positions in another way.")
     if shape.absolute_positions and tensors["pos_embed"].shape[1] == math.prod(shape.grid):
         # timm folds the class token's position into the token where there are registers.
@@ -143,6 +146,8 @@ def _say_guesses(config: ModelConfig, stated: Stated, file: Path) -> None:
         guesses["num_heads"] = shape.heads
     if stated.size is None:
         guesses["img_size"] = config.image_size
+    if isinstance(config.head, ClassHeadConfig) and not (stated.global_pool or stated.model_type):
+        guesses["global_pool"] = "avg" if config.head.pooling == "mean" else "token"
     if guesses:
         say(f"{file.name} does not state these, so the usual ones are taken: {json.dumps(guesses)}.")
         say(f"To correct them, write that into {file.name}.json beside it.")

@@ -48,7 +48,7 @@ class Network(nn.Module):
         return self.mean.device
 
     def normalize(self, images: Tensor) -> Tensor:
-        return (as_float(images) - self.mean) / self.std
+        return ((as_float(images) - self.mean) / self.std).to(self.mean.dtype)
 
     def forward(self, images: Tensor) -> list[Tensor] | Tensor:
         return self.backbone(self.normalize(images)).levels

@@ -22,7 +22,7 @@ def table_rows(grid: Size) -> int:
 
 def _cached(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Except in an export, whose sizes are symbols and whose tensors are stand-ins."""
-    cached = lru_cache(maxsize=8)(function)
+    cached = lru_cache(maxsize=8)(torch.inference_mode(False)(function))  # training may use the result later
     return lambda *arguments: (function if torch.compiler.is_exporting() else cached)(*arguments)
 
 
@@ -64,7 +64,7 @@ def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
     if known_equal(old, new):
         return table
     offsets = table[:-CLASS_TOKEN_ROWS].T.unflatten(1, (2 * old[0] - 1, 2 * old[1] - 1))
-    down, across = (_spline(before, after, table.device) for before, after in zip(old, new, strict=True))
+    down, across = (_spline(*sides, table.device).to(table.dtype) for sides in zip(old, new, strict=True))
     with torch.autocast(table.device.type, enabled=False):
         resized = down @ offsets @ across.T
     return torch.cat([resized.flatten(1).T, table[-CLASS_TOKEN_ROWS:]])

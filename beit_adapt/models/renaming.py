@@ -12,7 +12,7 @@ Tensors = dict[str, Tensor]
 Rules = Sequence[tuple[str, str]]
 
 TABLE = "relative_position_bias_table"
-WRAPPERS = r"^((module|model|_orig_mod|backbone|beit|vit|dinov2|dinov2_with_registers|segformer)\.)+"
+WRAPPERS = r"^((module|model|_orig_mod|backbone|beit|data2vec_vision|vit|dinov2|dinov2_with_registers|segformer)\.)+"
 # Teachers, frozen encoders and buffers that we compute ourselves.
 NOT_NEEDED = r"^(module\.)?(ema_model|imnet_model)\.|relative_position_index$"
 
@@ -97,6 +97,10 @@ def vit_names(tensors: Tensors) -> Tensors:
     _stack(tensors, "qkv", ".weight")
     for block in [name.removesuffix("qkv.bias") for name in tensors if name.endswith(".qkv.bias")]:
         tensors[f"{block}q_bias"], _, tensors[f"{block}v_bias"] = tensors.pop(f"{block}qkv.bias").chunk(3)
+    if not any(name.endswith("_bias") for name in tensors):  # as with qkv_bias=False
+        for block in [name.removesuffix("qkv.weight") for name in tensors if name.endswith(".qkv.weight")]:
+            width = tensors[f"{block}qkv.weight"].shape[1]
+            tensors |= {f"{block}{part}_bias": torch.zeros(width) for part in "qv"}
     if "mask_token" in tensors:
         tensors["mask_token"] = tensors["mask_token"].view(1, 1, -1)
     # A bias on keys cancels in the softmax.

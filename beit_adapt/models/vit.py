@@ -82,7 +82,8 @@ class ViTBlock(Block):
         self, tokens: Tensor, attended: Tensor, grid: Size, gate: Tensor | None, wanted: Wanted
     ) -> tuple[Tensor, Tensor]:
         if isinstance(wanted, Tensor):
-            tokens, attended = (part.take_along_dim(wanted[..., None], dim=1) for part in (tokens, attended))
+            index = wanted[..., None].expand(-1, -1, tokens.shape[2])  # take_along_dim would fix an export's batch
+            tokens, attended = tokens.gather(1, index), attended.gather(1, index)
         tokens = add_branch(tokens, self.attn.proj(attended), gate, self.gamma_1)
         hidden = self.mlp.act(self.mlp.fc1(self.norm2(tokens)))
         if isinstance(wanted, str):  # the rest of the block is linear, so the mean can go first

@@ -14,7 +14,7 @@ from beit_adapt.models.mit import MiT
 from beit_adapt.models.networks import build_network
 from beit_adapt.models.positions import resize_table, table_rows
 from beit_adapt.models.transfer import transfer, with_own_tables
-from tests.support import randomized
+from tests.support import randomized, relative_error
 
 TINY = ModelConfig(replace(ARCHITECTURES["beit_tiny"], mask_token=True), (64, 64), TokenHeadConfig(20))
 
@@ -65,6 +65,17 @@ def test_table_resize_is_scipys_cubic_spline(old, new):
 def test_segmenters_take_any_size(name, size):
     model = build_network(ModelConfig(ARCHITECTURES[name], (64, 64), SegmentHeadConfig(channels=8), ("a", "b"))).eval()
     assert model(torch.rand(1, 3, *size)).shape == (1, 2, *size)
+
+
+@pytest.mark.parametrize("name", ["beit_tiny", "mit_b0"])
+def test_a_model_is_a_plain_module_after_inference_mode_and_casts(name):
+    model = build_network(ModelConfig(ARCHITECTURES[name], (64, 64), SegmentHeadConfig(channels=8), ("a", "b"))).eval()
+    images = torch.randint(256, (1, 3, 88, 104), dtype=torch.uint8)  # a size that no other test has cached
+    with torch.inference_mode():
+        expected = model(images)
+    model(images).sum().backward()
+    for dtype, tolerance in ((torch.float64, 1e-4), (torch.float16, 2e-2)):
+        assert relative_error(model.to(dtype)(images).detach(), expected) < tolerance
 
 
 def test_patch_14_gives_one_token_for_16_pixels():

@@ -23,6 +23,7 @@ DINOV2 = replace(ARCHITECTURES["dinov2_s"], depth=1, width=48, mlp_width=96, gri
 MIT = MiTConfig(depths=(1, 1, 1, 1), widths=(8, 16, 40, 64))
 MODELS = {
     "beit_classifier": (BEIT, ClassHeadConfig()),
+    "dinov2_classifier": (DINOV2, ClassHeadConfig("token")),
     "beit_segmenter": (BEIT, SegmentHeadConfig(channels=8)),
     "dinov2_segmenter": (DINOV2, SegmentHeadConfig("light", 8)),
     "mit_segmenter": (MIT, SegmentHeadConfig(channels=8)),

@@ -73,6 +73,33 @@ def test_variants_that_leave_no_trace_in_the_tensors_are_refused(options, cause,
         load_model(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (hf.Data2VecVisionForImageClassification, {"use_relative_position_bias": True}),
+        (hf.ViTForImageClassification, {"qkv_bias": False}),
+    ],
+)
+def test_relatives_of_beit_and_vit_classify_alike(kind, options, tmp_path):
+    theirs = randomized(kind(kind.config_class(**SMALL, **options)))
+    theirs.save_pretrained(tmp_path)
+    assert_same_logits(load_model(tmp_path), lambda images: theirs(images).logits)
+
+
+def test_the_backbone_is_taken_from_an_autoencoder(tmp_path):
+    theirs, images = randomized(hf.ViTForMaskedImageModeling(hf.ViTConfig(**SMALL))), torch.rand(2, 3, 32, 32)
+    theirs.save_pretrained(tmp_path)
+    torch.testing.assert_close(load_model(tmp_path).backbone(images).tokens, theirs.vit(images).last_hidden_state)
+
+
+@pytest.mark.parametrize("kind", [hf.BeitModel, hf.Data2VecVisionModel])
+def test_tables_that_transformers_misreads_are_refused(kind, tmp_path):
+    options = SMALL | {"image_size": [32, 48], "use_relative_position_bias": True}
+    kind(kind.config_class(**options)).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="not square"):
+        load_model(tmp_path)
+
+
 def test_other_strides_are_refused(tmp_path):
     config = hf.SegformerConfig(hidden_sizes=[8, 16, 40, 64], depths=[1] * 4, strides=[2] * 4)
     hf.SegformerModel(config).save_pretrained(tmp_path)
@@ -104,14 +131,16 @@ def test_guesses_are_printed_and_a_file_corrects_them(name, tmp_path, capsys):
     theirs, notes = timm_model(), tmp_path / f"{name}.json"
     save_file(theirs.state_dict(), tmp_path / name)
     load_model(tmp_path / name)
-    assert '"num_heads": 1' in " ".join(capsys.readouterr().out.split())
+    said = " ".join(capsys.readouterr().out.split())
+    assert '"num_heads": 1' in said and '"global_pool": "token"' in said
     notes.write_text(json.dumps({"num_heads": 2, "mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}))
     ours = load_model(tmp_path / name)
     assert_same_logits(ours, theirs)
     assert ours.config.mean + ours.config.std == pytest.approx(IMAGENET_MEAN + IMAGENET_STD)
     notes.write_text('{"mean": 51}')  # the std that is left out keeps its own scale
     assert load_model(tmp_path / name).normalize(torch.ones(3, 1, 1)).flatten().tolist() == pytest.approx([1.6] * 3)
-    for mistake, cause in [("[1]", "keys and values"), ('{"std": [0]}', "std is"), ('{"num_heads": 3}', "3 heads")]:
+    mistakes = {"[1]": "keys and values", '{"std": [0]}': "std is"}
+    for mistake, cause in (mistakes | {'{"num_heads": 3}': "3 heads", '{"num_heads": [2]}': "one number"}).items():
         notes.write_text(mistake)
         with pytest.raises(UserError, match=cause):
             load_model(tmp_path / name)
