@@ -22,13 +22,11 @@ NEIGHBOUR_SAY, SIZE_SAY, BIAS_SAY = 0.5, 0.3, 0.3
 HALF_TRUST_MASS = 1.0
 # In units of the mean variance between views. The more there is, the less `_steadied` changes the features.
 SHRINKAGE = 3.0
-MAX_GROUP = 50_000
+MAX_GROUP, MAX_GROUP_LOGITS = 50_000, 50_000_000
 ROWS_AT_ONCE = 2048
 
-# Outside these bounds there is too little to learn from, or the result looks wrong, and it is not used.
-MIN_IMAGES_PER_CLASS = 5
+# A view or a result that changes more of the surest predictions looks wrong, and is not used.
 MAX_CONFIDENT_FLIPS = 0.1
-MIN_VARIETY = 0.8
 
 
 def _standardised(values: Tensor) -> Tensor:
@@ -44,7 +42,16 @@ def _steadied(views: Tensor) -> Tensor:
     scatter = deviations.T @ deviations
     scatter /= scatter.diagonal().mean().clamp(min=1e-12)
     scatter.diagonal().add_(SHRINKAGE)
-    return (means - means.mean(0)) @ whitening(scatter)
+    return means @ whitening(scatter)
+
+
+def _centred(features: Tensor, classes: Tensor) -> Tensor:
+    """What all target images share says nothing about their class. No class has over half a say in what that is:
+    the plain mean would lie on a dominant class, and leave only noise of it.
+    """
+    sizes = classes.bincount()
+    says = (sizes.clamp(max=(len(classes) - sizes.max()).clamp(min=1)) / sizes.clamp(min=1))[classes]
+    return features - F.normalize(says, p=1, dim=0) @ features
 
 
 def _neighbours(unit: Tensor, count: int) -> Tensor:
@@ -85,8 +92,7 @@ def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: A
 
     A real shift moves both alike. Sampling noise, which would only harm a model that already fits, does not.
     """
-    unit = F.normalize(features)
-    unit = F.normalize(unit - unit.mean(0))  # what all target images share says nothing about their class
+    unit = F.normalize(_centred(features, logits.argmax(1)))
     strangeness = unknown_scores.argsort(stable=True).argsort()
     familiarity = (1 - strangeness / len(unit)) ** 3
     neighbours, source = _neighbours(unit, settings.neighbours), _standardised(logits)
@@ -94,12 +100,6 @@ def _refit(features: Tensor, logits: Tensor, unknown_scores: Tensor, settings: A
         _soft_k_means(unit, source, neighbours, familiarity, strangeness % 2 == half, settings) for half in (0, 1)
     )
     return torch.where(first == second, first, logits.argmax(1))
-
-
-def _variety(classes: Tensor) -> float:
-    """The effective number of classes in use."""
-    shares = classes.unique(return_counts=True)[1].double() / len(classes)
-    return math.exp(-(shares * shares.log()).sum())
 
 
 def _overturns(before: Tensor, after: Tensor, confident: Tensor) -> bool:
@@ -118,14 +118,6 @@ def _adapt_group(
     return _refit(_steadied(views[:, sound]), logits[:, sound].mean(1), unknown_scores, settings), confident
 
 
-def _objection(before: Tensor, after: Tensor, confident: Tensor) -> str | None:
-    if _overturns(before, after, confident):
-        return "it overturned predictions that the source model was sure of"
-    if _variety(after) < MIN_VARIETY * _variety(before):
-        return "it crowded the images into fewer classes"
-    return None
-
-
 def adapt(
     views: Tensor,
     weight: Tensor,
@@ -140,19 +132,18 @@ def adapt(
     """
     before = torch.from_numpy(classes)
     after, confident = before.clone(), torch.zeros(len(before), dtype=torch.bool)
-    objection: str | None
+    objection = None
     if len(before) < settings.min_images:
         objection = f"the target has under {settings.min_images} images (--adaptation.min_images)"
-    elif len(before) < MIN_IMAGES_PER_CLASS * _variety(before):
-        objection = f"the target has under {MIN_IMAGES_PER_CLASS} images for each predicted class"
     else:
         # Random groups of bounded size keep time and memory linear in the target.
         shuffled = np.random.default_rng(0).permutation(len(before))
-        for group in np.array_split(shuffled, math.ceil(len(before) / MAX_GROUP)):
+        for group in np.array_split(shuffled, math.ceil(len(before) / min(MAX_GROUP, MAX_GROUP_LOGITS // len(weight)))):
             scores = torch.from_numpy(unknown_scores[group]).to(weight.device)
             found = _adapt_group(views[group].to(weight), weight, bias, scores, settings)
             after[group], confident[group] = (part.cpu() for part in found)
-        objection = _objection(before, after, confident)
+        if _overturns(before, after, confident):
+            objection = "it overturned predictions that the source model was sure of"
     if objection:
         say(f"Adaptation was not used, because {objection}. The adapted predictions are the source model's.")
         return classes, {"used": False, "reason": objection}

@@ -63,7 +63,9 @@ class FeatureScores:
         self.classes, self.background = Gaussians(means, within), Gaussians(centre, within + between)
 
         self.unit_bank = F.normalize(source.bank.double())
-        self.neighbour = max(1, min(NEIGHBOURS, len(source.bank) // len(means)))
+        # A neighbour further out than the rarest class reaches in the bank would make that class look unknown.
+        rarest = float(counts.min()) * len(source.bank) / total
+        self.neighbour = max(1, min(NEIGHBOURS, int(rarest / 5)))
 
         # ViM (Wang et al. 2022). With few images the principal space is kept small, or it would leave no residual.
         self.weight, self.bias = weight.double(), bias.double()

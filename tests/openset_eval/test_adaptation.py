@@ -30,7 +30,7 @@ def test_adaptation_mends_a_shifted_head(classes, images, monkeypatch):
     assert account["used"] and (after == labels).mean() > (inputs[3] == labels).mean() + 0.03
 
 
-@pytest.mark.parametrize(("classes", "images"), [(200, 3000), (1000, 6000)])
+@pytest.mark.parametrize(("classes", "images"), [(100, 120), (200, 3000), (1000, 6000)])
 def test_adaptation_spares_a_head_that_already_fits(classes, images):
     labels, inputs = shifted_clusters(classes, images, noise=2.2, shift=0)
     after, _ = adapt(*inputs, AdaptSettings())
@@ -48,11 +48,29 @@ def test_rare_classes_do_not_eat_into_common_ones():
     assert (after == labels).mean() > (before == labels).mean()
 
 
-@pytest.mark.parametrize(("classes", "images", "reason"), [(100, 120, "under 5 images"), (3, 99, "under 100 images")])
-def test_adaptation_steps_back_with_too_few_images(classes, images, reason):
-    _, inputs = shifted_clusters(classes, images)
+def gain(features, labels, weight, bias):
+    before = F.linear(features, weight, bias).argmax(1).numpy()
+    scores = np.random.default_rng(0).random(len(labels))
+    after, _ = adapt(features[:, None], weight, bias, before, scores, AdaptSettings())
+    return (after == labels.numpy()).mean() - (before == labels.numpy()).mean()
+
+
+def test_a_target_with_a_few_of_the_classes_gains():
+    """Its errors lie scattered over the others, so mending them leaves fewer classes in use."""
+    centres, labels = torch.randn(300, 64), torch.arange(1500) % 30
+    features = centres[labels] + 1.4 * torch.randn(1500, 64)
+    assert gain(features, labels, centres + 1.2 * torch.randn(300, 64), torch.zeros(300)) > 0.1
+
+
+def test_a_dominant_class_does_not_lose():
+    centres, labels = torch.eye(2, 64), (torch.arange(2000) % 20 == 0).long()
+    assert gain(centres[labels] + 0.45 * torch.randn(2000, 64), labels, centres, torch.zeros(2)) >= 0
+
+
+def test_adaptation_steps_back_with_too_few_images():
+    _, inputs = shifted_clusters(3, 99)
     after, account = adapt(*inputs, AdaptSettings())
-    assert np.array_equal(after, inputs[3]) and reason in account["reason"]
+    assert np.array_equal(after, inputs[3]) and "under 100 images" in account["reason"]
 
 
 def test_adaptation_steps_back_when_clusters_are_not_classes():

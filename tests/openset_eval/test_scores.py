@@ -83,6 +83,14 @@ def test_no_score_inverts_with_few_classes_or_images(classes, images):
         assert roc_auc_score([0] * 50 + [1] * 50, score) > 0.9, name
 
 
+def test_knn_knows_a_rare_class():
+    centres, features, labels = clusters(2, 800, 64)
+    kept = (labels == 0) | (torch.arange(800) < 8)
+    queries = torch.cat([features[~kept][:50], clusters(10, 50, 64)[1]])
+    scores = FeatureScores(streamed(features[kept], labels[kept], 2), centres, torch.zeros(2))(queries)
+    assert roc_auc_score([0] * 50 + [1] * 50, scores["knn"]) > 0.95
+
+
 def test_memory_does_not_grow_with_the_source(monkeypatch):
     monkeypatch.setattr(source_statistics, "BANK_SIZE", 20)
     _, features, labels = clusters(4, 600, 16)
