@@ -46,10 +46,9 @@ def _steadied(views: Tensor) -> Tensor:
 
 
 def _centred(features: Tensor, classes: Tensor) -> Tensor:
-    """What all target images share says nothing about their class. No class has over half a say in what that is:
-    the plain mean would lie on a dominant class, and leave only noise of it.
-    """
+    """Without what all target images share, which says nothing about their class."""
     sizes = classes.bincount()
+    # No class has over half the say. The plain mean would lie on a dominant one, and leave only noise of it.
     says = (sizes.clamp(max=(len(classes) - sizes.max()).clamp(min=1)) / sizes.clamp(min=1))[classes]
     return features - F.normalize(says, p=1, dim=0) @ features
 
@@ -138,7 +137,8 @@ def adapt(
     else:
         # Random groups of bounded size keep time and memory linear in the target.
         shuffled = np.random.default_rng(0).permutation(len(before))
-        for group in np.array_split(shuffled, math.ceil(len(before) / min(MAX_GROUP, MAX_GROUP_LOGITS // len(weight)))):
+        largest = min(MAX_GROUP, MAX_GROUP_LOGITS // len(weight))
+        for group in np.array_split(shuffled, math.ceil(len(before) / largest)):
             scores = torch.from_numpy(unknown_scores[group]).to(weight.device)
             found = _adapt_group(views[group].to(weight), weight, bias, scores, settings)
             after[group], confident[group] = (part.cpu() for part in found)
