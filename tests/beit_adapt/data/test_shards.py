@@ -232,8 +232,11 @@ def test_a_loader_does_not_queue_for_a_shard_until_the_other_ranks_give_up(shard
     remote = open_images(f"pipe:cat {shards}/{{}}")
     remote.image(0)
     (shard,) = tmp_path.glob("shards/*.tar")
-    with FileLock(shard.with_suffix(".lock")), pytest.raises(UserError, match=r"000\.tar has not come .* in 0:00:01"):
-        remote.image(0)
+    with FileLock(shard.with_suffix(".lock")):
+        remote.image(0)  # a shard that is there needs no turn
+        shard.unlink()
+        with pytest.raises(UserError, match=r"000\.tar has not come .* in 0:00:01"):
+            remote.image(0)
 
 
 def test_sharding_takes_the_training_split_alone(world, tmp_path):
