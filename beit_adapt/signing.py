@@ -21,8 +21,6 @@ def signed(path: Path) -> Iterator[Path]:
     """Enter before any long work, so that a refusal comes first."""
     if path.exists() and not _is_ours(path):
         raise UserError(f"--out: beit-adapt did not write {path}, or it was edited since. Choose another folder.")
-    try:
-        yield path
-    finally:
-        if path.exists():
-            _signature(path).write_text(checksum(path))
+    yield path
+    if path.exists():
+        _signature(path).write_text(checksum(path))

@@ -11,6 +11,7 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.images import read_image, to_tensor
 from beit_adapt.errors import UserError, require_finite
+from beit_adapt.files import aliases
 from beit_adapt.hardware import inferring
 from beit_adapt.models.backbone import Projection, SelfAttention
 from beit_adapt.models.loading import load_kind
@@ -75,7 +76,7 @@ def _open(path: Path, pixel: Pixel | None, flag: str) -> tuple[Image.Image, Pixe
     return image, (x, y)
 
 
-def run(settings: AttentionFigureSettings) -> None:
+def _draw(figure: Path, settings: AttentionFigureSettings) -> None:
     queries = [
         _open(settings.source, settings.source_pixel, "--source_pixel"),
         _open(settings.target, settings.target_pixel, "--target_pixel"),
@@ -87,6 +88,12 @@ def run(settings: AttentionFigureSettings) -> None:
             for row, query in zip(rows, queries, strict=True):
                 row.append(_marked(*query, query_attention(model, *query, settings.block)))
     captions = short_names([run_of(Path(name)) for name in settings.models])
-    with signed(settings.out / "attention.png") as figure:
-        save_sheet(figure, ["source above, target below", *captions], rows)
+    save_sheet(figure, ["source above, target below", *captions], rows)
+
+
+def run(settings: AttentionFigureSettings) -> None:
+    if (figure := settings.out / "attention.png") in (*aliases(settings.source), *aliases(settings.target)):
+        raise UserError(f"--out: the figure would replace {figure}. Choose another folder.")
+    with signed(figure):
+        _draw(figure, settings)
     say(f"Wrote {figure}.")

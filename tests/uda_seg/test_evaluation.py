@@ -141,6 +141,9 @@ def test_attention_figure(segmenter, street_run, world, tmp_path):
     cli("attention", segmenter, street_run, *images, "--target_pixel [63,5] --out", tmp_path)
     width, height = Image.open(tmp_path / "attention.png").size
     assert width > height  # three columns, two rows
+    assert "would replace" in refusal(
+        "attention", segmenter, *images, "--source", tmp_path / "attention.png", "--out", tmp_path
+    )
     assert "lies outside" in refusal("attention", segmenter, *images, "--source_pixel [64,5] --out", tmp_path)
 
 
