@@ -38,7 +38,7 @@ def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 @contextmanager
 def compiling(enabled: bool, may_fall_back: bool = True) -> Iterator[None]:
-    """Where compiling fails, as on a node without a C compiler, torch warns and runs the plain code."""
+    """Where compiling fails, as on a node without a C compiler, torch runs the plain code if it `may_fall_back`."""
     global _active
     with torch._dynamo.config.patch(recompile_limit=MAX_VARIANTS, suppress_errors=may_fall_back):
         _active = enabled

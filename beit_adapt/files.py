@@ -73,7 +73,8 @@ def published(path: Path, by_any_node: bool = False) -> Iterator[Path]:
 
     `by_any_node` is for the cache: on some shared disks, a lock keeps out only the processes of its own node.
     """
-    draft = path.with_name(f".partial-{f'{platform.node()}-' * by_any_node}{path.name}")
+    writer = f"{platform.node()}-" if by_any_node else ""
+    draft = path.with_name(f".partial-{writer}{path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
     try:

@@ -13,8 +13,9 @@ set -u
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export first_node port=$((20000 + SLURM_JOB_ID % 20000))
 
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240  # seconds for the last step and its save
+
 # Near the time limit: TERM reaches each torchrun, whose ranks save and stop.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
 # Some versions of srun do not inherit the cores.

@@ -27,13 +27,11 @@ class ImageSet(ABC):
     layout: str
     class_names: tuple[str, ...]
     """Empty if the set has no labels."""
-    shard_lengths: Sequence[int]
-    """Runs of samples that lie together on disk."""
     identity: str
     """Changes when samples are added, removed or renamed."""
 
-    def __len__(self) -> int:
-        return sum(self.shard_lengths)
+    @abstractmethod
+    def __len__(self) -> int: ...
 
     def order(self, seed: int) -> SampleOrder:
         return SampleOrder([len(self)], seed)
@@ -120,8 +118,10 @@ class FolderImages(ImageSet):
         # Arrays, because loader processes would slowly copy a list's pages by counting references.
         self.names = np.array(names)
         self.labels = np.array([indices.get(folder, NO_LABEL) for folder in folders])
-        self.shard_lengths = [len(names)]
         self.identity = digest(names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
     def source(self, index: int) -> Path:
         return self.root / self.names[index]

@@ -50,6 +50,9 @@ class Shards(ImageSet):
         if not self.starts[-1]:
             raise UserError(f"The shards in {address} hold no images.")
 
+    def __len__(self) -> int:
+        return self.starts[-1]
+
     @abstractmethod
     def open_shard(self, shard: int) -> BinaryIO:
         """The shard's file, with its entry in `indexes` filled."""
