@@ -1,9 +1,9 @@
 """A segmenter's mask for one image of any size."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice, pairwise
 
 import torch
 from more_itertools import sliced
@@ -13,13 +13,13 @@ from beit_adapt.data.pixels import resize_pixels
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.models.resizing import resize
-from beit_adapt.models.windows import cover, overlap_mean, size_of
+from beit_adapt.models.windows import Box, cover, overlap_mean, size_of, window_starts
 from beit_adapt.settings import InferenceSettings
 
 # Attention grows with the square of the area, so larger images are cut into windows whatever the setting.
 MAX_WHOLE_PIXELS = 2048 * 1024
 PIXELS_PER_PASS = 1024 * 1024
-LOGITS_AT_ONCE = 1 << 26
+LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}  # a CPU gains from its cache, and a GPU from few kernels
 NO_CLASS = 255  # where the logits are not finite; callers look for it when they next wait for the device
 
 
@@ -43,32 +43,46 @@ def apply_overrides(model: Segmenter, settings: InferenceSettings) -> None:
     )
 
 
-def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window: Size) -> Tensor:
-    """The mean of the logits of all windows that cover each pixel. `image` is (3, height, width)."""
-    boxes, together = cover(size_of(image), window), max(1, PIXELS_PER_PASS // math.prod(window))
-    groups = sliced(boxes, together)
+def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window: Size) -> Iterator[Tensor]:
+    """The mean of the logits of all windows that cover each pixel of a (3, height, width) image.
+
+    It comes in bands of rows from the top, because a large image's logits would not fit in memory.
+    """
+    height, width = size_of(image)
+    boxes, tops = cover((height, width), window), window_starts(height, window[0])
+    groups = sliced(boxes, max(1, PIXELS_PER_PASS // math.prod(window)))
     logits = chain.from_iterable(logits_of(torch.stack([box.cut(image) for box in group])) for group in groups)
-    return overlap_mean(zip(boxes, logits, strict=True), size_of(image))
+    parts = zip((box._replace(top=0) for box in boxes), logits, strict=True)
+    strips: list[Tensor] = []  # what the rows of windows so far hold from `top` down
+    for top, bottom in pairwise([*tops, height]):
+        strips.append(overlap_mean(islice(parts, len(boxes) // len(tops)), (boxes[0].height, width)))
+        rows = bottom - top
+        cuts = [strip[:, :rows] for strip in strips]
+        yield overlap_mean(((Box(0, 0, *size_of(cut)), cut) for cut in cuts), (rows, width))
+        strips = [strip[:, rows:] for strip in strips if strip.shape[1] > rows]
 
 
-def _best_class(logits: Tensor, size: Size) -> Tensor:
-    """Argmax after resizing. Classes are resized a few at a time, so that a large mask needs little memory."""
-    together = max(1, LOGITS_AT_ONCE // math.prod(size))
-
-    def best_from(first: int) -> tuple[Tensor, Tensor]:
-        some = logits[None, first : first + together].to(memory_format=torch.channels_last)  # four times as fast
-        return resize(some, size)[0].max(0)
-
-    best, classes = best_from(0)
-    for first in range(together, len(logits), together):
-        values, indices = best_from(first)
-        classes = torch.where(values > best, indices + first, classes)
-        best = torch.maximum(values, best)
-    return classes.to(torch.uint8).masked_fill_(~best.isfinite(), NO_CLASS)
+def _resized(bands: Iterable[Tensor], height: int, size: Size) -> Iterator[Tensor]:
+    """Bilinear resizing of (classes, `height`, width) logits that come in bands. It yields a few rows at a time."""
+    places = ((torch.arange(size[0], dtype=torch.float64) + 0.5) * height / size[0] - 0.5).clamp(0, height - 1)
+    bottom, last_row = 0, None
+    for band in bands:
+        bottom += band.shape[1]
+        band = band if last_row is None else torch.cat([last_row, band], dim=1)
+        last_row, ready = band[:, -1:], places <= bottom - 1
+        together = max(1, LOGITS_AT_ONCE[band.device.type] // (len(band) * size[1]))
+        for some in sliced(places[ready] - (bottom - band.shape[1]), together):
+            first, last = math.floor(some[0]), math.ceil(some[-1])
+            wide = resize(band[None, :, first : last + 1], (last + 1 - first, size[1]))[0]
+            some = (some - first).to(band.device, non_blocking=True)
+            above, below = (wide.index_select(1, rows.long()) for rows in (some.floor(), some.ceil()))
+            yield above.lerp_(below, some.frac().to(above.dtype)[:, None])
+        places = places[~ready]
 
 
 def segment(model: Segmenter, image: Tensor, size: Size) -> Tensor:
     """Class numbers of the given size, for a (3, height, width) image that is at the model's scale."""
-    if model.head_config.inference == "whole" and image[0].numel() <= MAX_WHOLE_PIXELS:
-        return _best_class(model(image[None])[0], size)
-    return _best_class(sliding_logits(model, image, model.config.image_size), size)
+    whole = model.head_config.inference == "whole" and image[0].numel() <= MAX_WHOLE_PIXELS
+    bands = [model(image[None])[0]] if whole else sliding_logits(model, image, model.config.image_size)
+    peaks = (logits.max(0) for logits in _resized(bands, image.shape[1], size))
+    return torch.cat([classes.to(torch.uint8).masked_fill_(~best.isfinite(), NO_CLASS) for best, classes in peaks])

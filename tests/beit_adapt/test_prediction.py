@@ -4,6 +4,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -11,9 +12,9 @@ from beit_adapt import load_model, prediction, segmenting
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
 from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import Segmenter, as_float
-from beit_adapt.models.windows import window_starts
+from beit_adapt.models.windows import cover, window_starts
 from beit_adapt.prediction import masks_for
-from beit_adapt.segmenting import sliding_logits
+from beit_adapt.segmenting import segment, sliding_logits
 from tests.support import cli, noise, refusal, save
 
 
@@ -30,14 +31,47 @@ def test_windows_overlap_by_half_and_end_at_the_edge():
 
 def test_overlapping_windows_are_averaged():
     window_mean = lambda windows: windows.mean((2, 3), keepdim=True).expand_as(windows)  # noqa: E731
-    logits = sliding_logits(window_mean, torch.arange(6.0).view(1, 1, 6), (4, 4))
-    assert logits.flatten().tolist() == [1.5, 1.5, 2.5, 2.5, 3.5, 3.5]
+    for shape in ((1, 1, 6), (1, 6, 1)):
+        bands = sliding_logits(window_mean, torch.arange(6.0).view(shape), (4, 4))
+        assert torch.cat(list(bands), 1).flatten().tolist() == [1.5, 1.5, 2.5, 2.5, 3.5, 3.5]
+
+
+class ByWindow(Segmenter):
+    """Its windows disagree about the pixels that they share."""
+
+    def forward(self, images):
+        return images - 5 * images.mean((2, 3), keepdim=True)
+
+
+def by_window(inference):
+    head = SegmentHeadConfig(channels=4, inference=inference)
+    return ByWindow(ModelConfig(ARCHITECTURES["beit_tiny"], (33, 48), head, ("r", "g", "b")))
+
+
+@pytest.mark.parametrize("inference", ["whole", "sliding"])
+@pytest.mark.parametrize(("scaled", "size"), [((99, 130), (301, 200)), ((150, 60), (4, 31)), ((20, 70), (20, 70))])
+def test_bands_give_the_mask_of_all_logits_at_once(scaled, size, inference, monkeypatch):
+    monkeypatch.setitem(segmenting.LOGITS_AT_ONCE, "cpu", 4000)
+    model, image = by_window(inference), torch.randn(3, *scaled)
+    total, count = torch.zeros_like(image), torch.zeros(scaled)
+    for box in cover(scaled, model.config.image_size if inference == "sliding" else scaled):
+        box.cut(total).add_(model(box.cut(image)[None])[0])
+        box.cut(count).add_(1)
+    expected = F.interpolate((total / count)[None], size, mode="bilinear")[0].argmax(0)
+    assert (segment(model, image, size) != expected).sum() <= 1  # rounding may break a near tie
+
+
+def test_a_tall_images_logits_are_never_all_held(monkeypatch):
+    monkeypatch.setattr(segmenting, "PIXELS_PER_PASS", 1)
+    model, image = by_window("sliding"), torch.randn(3, 2000, 48)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        segment(model, image, (2000, 48))
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < image.nbytes / 10
 
 
 @pytest.mark.parametrize("inference", ["whole", "sliding"])
 @pytest.mark.parametrize("size", [(1052, 1914), (767, 1023), (33, 47), (200, 90)])
 def test_masks_line_up_with_the_upright_image(size, inference, tmp_path, monkeypatch):
-    monkeypatch.setattr(segmenting, "LOGITS_AT_ONCE", 1_600_000)
     head = SegmentHeadConfig(channels=4, shorter_side=120, inference=inference)
     model = ByColour(ModelConfig(ARCHITECTURES["beit_tiny"], (128, 96), head, ("r", "g", "b")))
     truth = np.zeros(size, np.uint8)
