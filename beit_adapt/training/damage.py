@@ -20,5 +20,6 @@ class DamageLog:
         if len(known) > math.ceil(self.max_share * among):
             raise UserError(
                 f"{len(known)} of {among} training images cannot be read, which is over "
-                f"--train.max_damaged_share {self.max_share}. Mend or remove the files named above."
+                f"--train.max_damaged_share {self.max_share}. Raise that, or mend the files named above under the same "
+                "names. Without them, the run must start again in another --out."
             )

@@ -171,11 +171,6 @@ class Trainer:
         return saved
 
     def restore(self, phase: Phase, saved: State) -> Engine:
-        if saved.data_identity != self.task.data_identity:
-            raise UserError(
-                f"The training data has changed since {self.folder.path} was saved: images were added, removed or "
-                "renamed, or a mask, the class file or the tokenizer was changed. Put it back, or choose another --out."
-            )
         for name, module in self.task.modules().items():
             load_strictly(module, saved.parts[name], f"The state of step {saved.step}")
         engine = Engine(self.task, phase, self.dtype)

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -49,6 +50,13 @@ def _links_followed(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {key: str(Path(value).resolve()) for key, value in paths.items()}
 
 
+def _has_moved(before: object, now: object) -> bool:
+    """As data does that each job copies to its own scratch folder. Its identity is checked apart from this."""
+    if not (isinstance(before, str) and isinstance(now, str) and before.startswith("/")):
+        return False
+    return Path(before).name == Path(now).name and not os.path.lexists(before)
+
+
 class RunFolder:
     """Only the first rank writes."""
 
@@ -67,16 +75,16 @@ class RunFolder:
             before, now = map(_links_followed, (stored_settings(self.path), flatten(self.settings)))
             # A setting that the earlier start did not know came with a later release.
             changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
-            if changed:
+            if changed := [key for key in changed if not _has_moved(before[key], now.get(key))]:
                 lines = "".join(f"\n  {key}: {before[key]} then, {now.get(key)} now" for key in changed)
                 raise UserError(
                     f"{self.path} holds a run with other settings:{lines}\n"
-                    f"Choose another --out, or continue that run with --config {record}."
+                    f"Choose another --out, or continue that run with --config {record} --out {self.path}."
                 )
         elif not self.record.exists() and any(self.path.glob("[!.]*")):
             raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
 
-    def claim(self) -> None:
+    def _lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         self.lock = (self.path / ".lock").open("w")
         try:
@@ -86,11 +94,26 @@ class RunFolder:
             raise UserError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
         except OSError as error:
             raise UserError(f"--out: {self.path} cannot be locked ({error}). Choose a disk that has locks.") from None
+
+    def claim(self, data_identity: str) -> int | None:
+        """Returns the step to resume from."""
+        self._lock()
         self.check()
+        step = self.states.newest_whole()
+        if step is not None and self.states.data_identity(step) != data_identity:
+            raise UserError(
+                f"The training data has changed since {self.path} was saved: images were added, removed or "
+                "renamed, or a mask, the class file or the tokenizer was changed. Put it back, or choose another --out."
+            )
         for path, settings in ((self.record, _links_followed(self.settings)), (self.config, self.settings)):
             with published(path) as draft:
                 draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         self.states.folder.mkdir(exist_ok=True)
+        if step is not None or not self.model.exists():  # a finished run whose states were deleted keeps its log
+            self.log.rewind(step or 0)
+        if not self.model.exists():
+            self.results.unlink(missing_ok=True)
+        return step
 
     def close(self) -> None:
         if self.lock:
@@ -100,10 +123,3 @@ class RunFolder:
         """Scores that these weights earned earlier. A finished run keeps them when it is run again without --val."""
         stored = stored_results(self.path)
         return stored if stored.get("weights") == weights and "split" in stored and not self.settings["val"] else {}
-
-    def rewind(self) -> int | None:
-        """The step to resume from. A finished run whose states were deleted keeps its log."""
-        step = self.states.newest_whole()
-        if step is not None or not self.model.exists():
-            self.log.rewind(step or 0)
-        return step

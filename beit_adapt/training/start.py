@@ -37,8 +37,7 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
             rehearse(trainer)
             return
 
-        ranks.from_first(folder.claim)
-        step = ranks.from_first(folder.rewind)
+        step = ranks.from_first(lambda: folder.claim(trainer.task.data_identity))
         if step is None and ranks.from_first(folder.model.exists):
             say(f"This run has finished, and without its state nothing is evaluated. The model is in {folder.model}.")
             return

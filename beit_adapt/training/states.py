@@ -78,9 +78,12 @@ class States:
                 say(f"The state of step {step} is damaged and was moved to {aside}. Falling back to step {whole}.")
         return whole
 
+    def data_identity(self, step: int) -> str:
+        return read_json(self._path(step) / MANIFEST_FILE)["data"]
+
     def load(self, step: int) -> State:
         parts: dict[str, dict[str, Tensor]] = {}
         for key, tensor in read_tensors(self._path(step) / TENSORS_FILE).items():
             part, _, name = key.partition("/")
             parts.setdefault(part, {})[name] = tensor
-        return State(step, read_json(self._path(step) / MANIFEST_FILE)["data"], parts)
+        return State(step, self.data_identity(step), parts)

@@ -147,6 +147,37 @@ def test_other_settings_other_data_and_other_files_are_refused(trainers, world, 
     assert "training data has changed" in refusal(command)
 
 
+def test_a_run_follows_data_that_has_moved(trainers, world, tmp_path, monkeypatch):
+    first, second, wrong = (tmp_path / job / "data" for job in ("job1", "job2", "job3"))
+    command = [*trainers["finetune"], "--out", tmp_path / "run", "--data"]
+    run_until(1, monkeypatch, command, shutil.copytree(world / "objects/day", first))
+    (shutil.copytree(first, wrong) / "car/0000.png").unlink()
+    shutil.copytree(first, second)
+    assert "other settings" in refusal(command, second)
+    shutil.rmtree(first)
+    assert "other settings" in refusal(command, world / "objects/day")
+    assert "training data has changed" in refusal(command, wrong)
+    cli(command, second)
+    cli(trainers["finetune"], "--out", tmp_path / "unbroken")
+    assert_identical(last_state(tmp_path / "run"), last_state(tmp_path / "unbroken"))
+
+
+def test_the_advised_command_continues_a_run_that_was_renamed(trainers, tmp_path, monkeypatch):
+    run_until(1, monkeypatch, trainers["pretrain"], "--out", tmp_path / "first")
+    renamed = (tmp_path / "first").rename(tmp_path / "second")
+    advice = refusal(trainers["pretrain"], "--train.lr 0.5 --out", renamed).rpartition("continue that run with ")[2]
+    cli("pretrain", advice.removesuffix("."))
+    assert results(renamed)["steps"] == 6 and not (tmp_path / "first").exists()
+
+
+def test_a_run_that_starts_anew_has_no_results(trainers, tmp_path, monkeypatch):
+    cli(trainers["pretrain"], "--out", tmp_path)
+    for name in ("state", "model"):
+        shutil.rmtree(tmp_path / name)
+    run_until(1, monkeypatch, trainers["pretrain"], "--out", tmp_path)
+    assert not (tmp_path / "results.json").exists()
+
+
 @pytest.mark.parametrize("damaged", ["state.safetensors", "state.json"])
 def test_a_damaged_state_falls_back_to_the_one_before(damaged, trainers, tmp_path, monkeypatch, capsys):
     command = [*trainers["uda"], "--train.save_every", "2", "--out"]
