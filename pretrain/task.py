@@ -42,7 +42,7 @@ class PretrainTask(UnlabelledTask):
 
         self.tokenizer = open_tokenizer(settings.tokenizer)
         wanted = made_for(settings, self.images, self.tokenizer, self.side)
-        self.cache = None if settings.tokens is None else TokenCache(settings.tokens, wanted, self.samples)
+        self.cache = None if settings.tokens is None else TokenCache(settings.tokens, wanted, self.images)
         self.data_identity = digest([wanted["data"], wanted["tokenizer"], self.cache and self.cache.manifest])
         self.tokenizer.encoder.to(device).to(memory_format=torch.channels_last)
         own = wanted["tokenizer"] if is_trained_here(settings.tokenizer) else None
@@ -58,8 +58,7 @@ class PretrainTask(UnlabelledTask):
     def sample(self, position: int) -> dict[str, Any]:
         if self.cache is None:
             return super().sample(position)
-        index, epoch = self.order[position], position // self.samples
-        return self.cache.sample(self.images.pixels(index), index, epoch) | {"positions": self.masker()}
+        return self.cache.sample(self.order[position], position // self.samples) | {"positions": self.masker()}
 
     def _predict(self, batch: Batch, images: Tensor, small_images: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits (masked, vocabulary) and the true tokens (masked,)."""

@@ -19,7 +19,6 @@ from pretrain.views import View
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "tokens.json"
-IMAGES_PER_PART = 4096
 THUMBNAIL = 4
 THUMBNAIL_TOLERANCE = 2  # JPEG decoders and resizers round differently
 
@@ -62,10 +61,10 @@ def read_manifest(folder: Path, wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 class TokenCache:
-    def __init__(self, folder: Path, wanted: dict[str, Any], images: int) -> None:
-        self.folder, self.manifest = folder, read_manifest(folder, wanted)
+    def __init__(self, folder: Path, wanted: dict[str, Any], images: ImageSet) -> None:
+        self.folder, self.images, self.manifest = folder, images, read_manifest(folder, wanted)
         self.views, self.size, self.part_length = (self.manifest[key] for key in ("views", "size", "images_per_part"))
-        for first in range(0, images, self.part_length):
+        for first in range(0, len(images), self.part_length):
             self._part(first)
 
     def _part(self, first: int) -> np.ndarray:
@@ -78,15 +77,19 @@ class TokenCache:
                 f"{path} is missing or cut short. {remedy} the `beit-adapt tokens` command again."
             ) from None
 
-    def sample(self, image: Tensor, index: int, epoch: int) -> dict[str, Tensor]:
+    def _outdated(self, index: int, how: str) -> str:
+        part = part_path(self.folder, index - index % self.part_length)
+        return f"{self.images.name(index)} {how} {part} was made. Delete that part and run `beit-adapt tokens` again."
+
+    def sample(self, index: int, epoch: int) -> dict[str, Tensor]:
         """Epochs take the views in turn."""
-        row = index % self.part_length
+        image, row = self.images.pixels(index), index % self.part_length
         record = self._part(index - row)[row, epoch % self.views]
         box = Box(*record["box"].tolist())
         if not box.height:
-            raise DamagedImage(f"Image {index} could not be read when {self.folder} was made.")
+            raise DamagedImage(self._outdated(index, "could not be read when"))
         view = View(box, bool(record["mirrored"]), torch.tensor(record["changes"]))
         sample = view.render(image, self.size) if size_of(box.cut(image)) == box[2:] else {}
         if not sample or np.abs(thumbnail(sample["image"]).numpy() - record["thumbnail"]).max() > THUMBNAIL_TOLERANCE:
-            raise UserError(f"The token cache {self.folder} was made for other --data: image {index} has changed.")
+            raise UserError(self._outdated(index, "has changed since"))
         return sample | {"tokens": torch.from_numpy(record["tokens"].astype(np.int64))}

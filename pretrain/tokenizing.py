@@ -1,8 +1,12 @@
 """`beit-adapt tokens`: writes a token cache. Ranks share its parts, and the same command continues a stopped one."""
 
+import math
+from collections.abc import Sequence
+from contextlib import closing
+
 import numpy as np
 import torch
-from more_itertools import sliced
+from more_itertools import flatten, sliced
 from torch import Tensor
 
 from beit_adapt import ranks
@@ -23,6 +27,8 @@ from pretrain.tokenizer_files import open_tokenizer
 from pretrain.views import View, recoloured
 
 MAX_VOCABULARY = 1 << 16
+# A stop loses the part that is being written, so parts are as small as these allow.
+MAX_PARTS, MIN_VIEWS_PER_PART = 1000, 256
 
 
 class CacheWriter:
@@ -51,31 +57,37 @@ class CacheWriter:
         samples = [sample for index in indices for sample in self._views(index)]
         return collate(samples) if samples else {}
 
-    def write_part(self, indices: range, device: torch.device, progress: Progress) -> None:
-        train = self.settings.train
-        records = np.zeros((len(indices), self.settings.views), token_cache.record_type(self.side))
-        together = max(1, train.micro_batch_size // self.settings.views)
-        groups = list(sliced(indices, together))
-        batches = load_each(self._batch, groups, pick_workers(train.workers, device), pin=device.type == "cuda")
-        for group, batch in zip(groups, batches, strict=True):
-            if batch:
-                small_images = recoloured(to_device(batch, device))[1].split(train.micro_batch_size)
-                batch["tokens"] = torch.cat([self.tokenizer(part) for part in small_images]).cpu()
-                for name in records.dtype.names or ():
-                    records[name][batch["index"].numpy() - indices.start, batch["number"].numpy()] = batch[name].numpy()
-            progress.advance(len(group))
-        with published(token_cache.part_path(self.settings.out, indices.start)) as draft:
-            np.save(draft, records)
+    def _fill(self, records: np.ndarray, first: int, batch: Batch, device: torch.device) -> None:
+        small_images = recoloured(to_device(batch, device))[1].split(self.settings.train.micro_batch_size)
+        batch["tokens"] = torch.cat([self.tokenizer(some) for some in small_images]).cpu()
+        for name in records.dtype.names or ():
+            records[name][batch["index"].numpy() - first, batch["number"].numpy()] = batch[name].numpy()
+
+    def write(self, parts: Sequence[range], device: torch.device, progress: Progress) -> None:
+        train, views = self.settings.train, self.settings.views
+        groups = [list(sliced(part, max(1, train.micro_batch_size // views))) for part in parts]
+        workers = pick_workers(train.workers, device)
+        with closing(load_each(self._batch, list(flatten(groups)), workers, pin=device.type == "cuda")) as batches:
+            for part, its_groups in zip(parts, groups, strict=True):
+                records = np.zeros((len(part), views), token_cache.record_type(self.side))
+                for group in its_groups:
+                    if batch := next(batches):
+                        self._fill(records, part.start, batch, device)
+                    progress.advance(len(group))
+                with published(token_cache.part_path(self.settings.out, part.start)) as draft:
+                    np.save(draft, records)
 
 
-def _claim(settings: TokenCacheSettings, wanted: dict[str, object]) -> None:
+def _claim(settings: TokenCacheSettings, wanted: dict[str, object], images: int) -> int:
+    """Returns the number of images in a part."""
     if (settings.out / token_cache.MANIFEST_FILE).exists():
-        token_cache.read_manifest(settings.out, wanted)
-    else:
-        require_empty(settings.out)
-        if not settings.dry_run:
-            manifest = {"format_version": token_cache.FORMAT_VERSION} | wanted
-            write_json(settings.out / token_cache.MANIFEST_FILE, manifest)
+        return token_cache.read_manifest(settings.out, wanted)["images_per_part"]
+    require_empty(settings.out)
+    length = math.ceil(max(images / MAX_PARTS, MIN_VIEWS_PER_PART / settings.views))
+    if not settings.dry_run:
+        manifest = {"format_version": token_cache.FORMAT_VERSION, **wanted, "images_per_part": length}
+        write_json(settings.out / token_cache.MANIFEST_FILE, manifest)
+    return length
 
 
 def run(settings: TokenCacheSettings) -> None:
@@ -84,12 +96,11 @@ def run(settings: TokenCacheSettings) -> None:
     if tokenizer.config.vocab_size > MAX_VOCABULARY:
         raise UserError(f"--tokenizer: a cache holds vocabularies of up to {MAX_VOCABULARY:,} tokens.")
     side = vit_at_size(open_weights(settings.backbone).config, settings.size, "--size").grid[0]
-    length = token_cache.IMAGES_PER_PART
     size = len(images) * settings.views * token_cache.record_type(side).itemsize
     say(f"{settings.views} views of {len(images):,} images take {size / 1e9:.3g} GB.")
     wanted = token_cache.made_for(settings, images, tokenizer, side)
-    wanted |= {"views": settings.views, "train.seed": settings.train.seed, "images_per_part": length}
-    ranks.from_first(lambda: _claim(settings, wanted))
+    wanted |= {"views": settings.views, "train.seed": settings.train.seed}
+    length = ranks.from_first(lambda: _claim(settings, wanted, len(images)))
     if settings.dry_run:
         return
 
@@ -98,7 +109,6 @@ def run(settings: TokenCacheSettings) -> None:
     mine = ranks.share_of(missing)
     writer = CacheWriter(settings, images, tokenizer, side)
     with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
-        for indices in mine:
-            writer.write_part(indices, device, progress)
+        writer.write(mine, device, progress)
     ranks.gathered(None)  # so that no rank says it is done before all are
     say(f"The cache is in {settings.out}. Pass it to `pretrain` as --tokens.")

@@ -7,10 +7,10 @@ import torch
 from PIL import Image, ImageOps
 
 from beit_adapt.console import Progress
-from pretrain import token_cache
+from pretrain import tokenizing
 from pretrain.task import PretrainTask
 from pretrain.views import View, recoloured
-from tests.support import assert_identical, cli, last_state, refusal, run_until, settings_for
+from tests.support import assert_identical, cli, last_state, refusal, results, run_until, settings_for
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("without_reports")
 @pytest.fixture
 def flags(trainers, world, tmp_path, monkeypatch):
     """Twelve images in three parts, with two views each."""
-    monkeypatch.setattr(token_cache, "IMAGES_PER_PART", 5)
+    monkeypatch.setattr(tokenizing, "MIN_VIEWS_PER_PART", 10)
     shutil.copytree(world / "scenes/dusk_val/images", tmp_path / "images")
     shared = [*trainers["pretrain"][1:], "--data", tmp_path / "images", "--train.precision", "fp32"]
     cli("tokens", shared, "--views 2 --out", tmp_path / "cache")
@@ -71,9 +71,9 @@ def test_a_cache_for_something_else_is_refused(flags, world, tmp_path):
     assert "not a token cache" in refusal(command, "--tokens", world)
 
     ImageOps.invert(Image.open(tmp_path / "images/0003.png")).save(tmp_path / "images/0003.png")
-    assert "image 3 has changed" in refusal(command)
+    assert "0003.png has changed" in refusal(command)
     Image.new("RGB", (1, 1)).save(tmp_path / "images/0003.png")
-    assert "image 3 has changed" in refusal(command)
+    assert "0003.png has changed" in refusal(command)
     manifest = tmp_path / "cache/tokens.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     assert "format version 2" in refusal(command)
@@ -96,4 +96,20 @@ def test_an_image_that_was_damaged_never_trains_on_empty_tokens(flags, tmp_path,
     cli("tokens", flags, "--views 1 --out", tmp_path / "gap")
     image.write_bytes(mended)
     cli("pretrain", flags, "--tokens", tmp_path / "gap", "--out", tmp_path / "run")
-    assert "Image 2 could not be read when" in capsys.readouterr().err
+    assert "0002.png could not be read when" in capsys.readouterr().err
+
+
+def test_deleting_the_part_that_is_named_mends_a_stale_cache(flags, tmp_path):
+    image, part = tmp_path / "images/0007.png", tmp_path / "cache/part-0000000005.npy"
+    command = ["pretrain", *flags, "--tokens", tmp_path / "cache", "--out", tmp_path / "run"]
+    ImageOps.invert(Image.open(image)).save(image)
+    assert f"{image} has changed since {part} was made" in refusal(command)
+    part.unlink()
+    cli("tokens", flags, "--views 2 --out", tmp_path / "cache")
+    cli(command)
+    assert results(tmp_path / "run")["steps"] == 6
+
+
+def test_parts_shrink_as_views_grow_so_that_a_stop_loses_little(flags, tmp_path):
+    cli("tokens", flags, "--views 5 --out", tmp_path / "more")
+    assert [len(list((tmp_path / name).glob("part-*"))) for name in ("cache", "more")] == [3, 6]
