@@ -117,6 +117,8 @@ def _build_parser(
             "--config", action="config", help=f"A YAML file or a recipe; may repeat. Recipes: {', '.join(recipes)}."
         )
     parser.add_class_arguments(settings_type, skip=set(positionals), as_group=False)
+    for group in _groups(parser):  # as a flag it would take a file, and pass by our checks of files
+        parser._option_string_actions[f"--{group}"].help = argparse.SUPPRESS
     return parser
 
 
@@ -140,7 +142,7 @@ def parse_settings(
         _refuse_unknown_flags(parser, names, program)
         _refuse_empty_values([program, *flags])
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
-        groups = {flag[2:].rpartition(".")[0] for flag in parser._option_string_actions if "." in flag}
+        groups = _groups(parser)
         keys = [key for file in files for key in _keys_in(file, groups)] + [name[2:] for name in names]
         parsed = parser.parse_args([*(f"--config={file}" for file in files), *flags])
         values = parser.instantiate(parsed)
@@ -153,6 +155,10 @@ def parse_settings(
     return settings
 
 
+def _groups(parser: jsonargparse.ArgumentParser) -> set[str]:
+    return {flag[2:].rpartition(".")[0] for flag in parser._option_string_actions if "." in flag}
+
+
 def _refuse_empty_values(words: Sequence[str]) -> None:
     """As a path, one would mean the working directory."""
     for before, word in pairwise(words):
@@ -163,6 +169,8 @@ def _refuse_empty_values(words: Sequence[str]) -> None:
 def _refuse_unknown_flags(parser: jsonargparse.ArgumentParser, flags: Sequence[str], program: str) -> None:
     known = parser._option_string_actions
     for flag in flags:
+        if flag[2:] in _groups(parser):
+            raise UserError(f"{flag} is a group. Give its settings as {flag}.NAME, or in a --config file.")
         if flag not in known:
             nested = [name for name in known if name.endswith("." + flag[2:])]
             close = nested or get_close_matches(flag, known, n=1)

@@ -7,10 +7,12 @@ from beit_adapt.checks import Count, DataAddress, ModelName, Positive, Share, We
 from beit_adapt.errors import UserError
 from beit_adapt.training.settings import BackboneRunSettings, TrainSettings
 
+MAX_MAGNITUDE = 10
+
 
 @dataclass(kw_only=True)
 class AugmentSettings:
-    """Augmentation. 0 switches each one off."""
+    """Augmentation. 0 switches each one off, except for the crop."""
 
     min_crop_scale: Share = 0.08
     """Smallest share of an image's area that a crop covers."""
@@ -81,11 +83,23 @@ class FinetuneSettings(BackboneRunSettings):
         )
     )
 
+    @property
+    def second_size(self) -> int | None:
+        """None where the run has one phase."""
+        return self.high_resolution.size if self.high_resolution.share else None
+
     def check(self) -> None:
         super().check()
         if (self.augment.mixup or self.augment.cutmix) and self.train.micro_batch_size % 2:
             raise UserError(
                 f"--train.micro_batch_size: Mixup pairs images, so it must be even, not {self.train.micro_batch_size}."
+            )
+        if self.augment.rand_augment > MAX_MAGNITUDE:
+            raise UserError(f"--augment.rand_augment: must be up to {MAX_MAGNITUDE}, not {self.augment.rand_augment}.")
+        if self.second_size is not None and self.second_size < self.size:
+            raise UserError(
+                f"--high_resolution.size {self.second_size} would shrink the model from --size {self.size}. "
+                "Raise it, or make it null."
             )
         if not 2 <= self.unknown.grid[0] <= self.unknown.grid[1] <= self.size:
             raise UserError(f"--unknown.grid: needs 2 <= fewest <= most <= size, not {list(self.unknown.grid)}.")

@@ -46,9 +46,9 @@ class FinetuneTask(Task):
             self.val.label_map(self.images.class_names)
             self.val.require_readable()
 
-        start, high = open_backbone(settings.backbone, settings.architecture), settings.high_resolution
-        if high.size is not None:
-            vit_at_size(start.config, high.size, "--high_resolution.size")
+        start = open_backbone(settings.backbone, settings.architecture)
+        if settings.second_size is not None:
+            vit_at_size(start.config, settings.second_size, "--high_resolution.size")
         self.model = transfer(start, self._config(start.config, settings.size, settings.crop_ratio), settings.drop_path)
 
         self.erase = RandomErasing(augment.erasing, mode="pixel", device=device)
@@ -68,7 +68,7 @@ class FinetuneTask(Task):
 
     def phases(self) -> list[Phase]:
         high = self.settings.high_resolution
-        if high.size is None or high.share == 0:
+        if self.settings.second_size is None:
             return super().phases()
         switch = self.steps - max(1, round(high.share * self.steps))
         layer_decay = self.train.layer_decay and high.layer_decay  # a frozen backbone stays frozen

@@ -47,3 +47,15 @@ def test_wrong_data_is_refused(trainers, world, tmp_path):
     assert "one sub-folder a class" in refusal(command, "--data", world / "unlabelled")
     assert "classes that the model lacks: balloon, tower" in refusal(command, "--val", world / "objects/dusk")
     assert "needs a ViT" in refusal(command, "--backbone mit_b0")
+
+
+def test_settings_that_would_do_something_else_are_refused(trainers, tmp_path):
+    command = [*trainers["finetune"], "--out", tmp_path]
+    assert "would shrink the model from --size 64" in refusal(command, "--size 64")
+    assert "must be up to 10" in refusal(command, "--augment.rand_augment 15")
+    assert "--train is a group" in refusal(command, "--train {epochs:3}")
+
+
+def test_the_size_of_a_phase_that_is_left_out_does_not_matter(trainers, tmp_path):
+    cli(trainers["finetune"], "--high_resolution.size 7 --high_resolution.share 0 --train.steps 1 --out", tmp_path)
+    assert load_model(tmp_path).config.image_size == (32, 32)
