@@ -1,7 +1,8 @@
 """Training crops. Only the kept window's mask values are looked up."""
 
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from uda_seg.masks import IGNORE, Coding, class_numbers, read_values
 REDRAWS = 10
 MAX_CLASS_SHARE = 0.75
 PADDING_GREY = 116
+# In an image of more crops than this, blind redraws would miss a small object, so a crop is aimed at it.
+MAX_SEARCHED_CROPS = 16
+SURVEYED_PIXELS = 1 << 20
 
 
 class Window(NamedTuple):
@@ -45,7 +49,10 @@ class Window(NamedTuple):
         """The mask's value at the centre of each pixel."""
         rows = (2 * np.arange(self.top, self.top + self.height) + 1) * mask.shape[0] // (2 * self.scaled[0])
         columns = (2 * np.arange(self.left, self.left + self.width) + 1) * mask.shape[1] // (2 * self.scaled[1])
-        return mask.take(rows, axis=0).take(columns, axis=1)
+        return mask[:, columns[0] : columns[-1] + 1][rows].take(columns - columns[0], axis=1)
+
+
+MaskIn = Callable[[Window], np.ndarray]
 
 
 class Cropper:
@@ -59,19 +66,34 @@ class Cropper:
         rows, columns = scaled_size(image, self.size)
         return max(1, round(rows * factor)), max(1, round(columns * factor))
 
-    def _window(self, scaled: Size) -> Window:
-        height, width = min(self.crop[0], scaled[0]), min(self.crop[1], scaled[1])
-        return Window(
-            scaled, random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width), height, width
-        )
+    def _window(self, scaled: Size, around: Sequence[int] | None = None) -> Window:
+        """Anywhere, or anywhere that holds the pixel `around`."""
+        size = height, width = min(self.crop[0], scaled[0]), min(self.crop[1], scaled[1])
+        if around is None:
+            top, left = random.randint(0, scaled[0] - height), random.randint(0, scaled[1] - width)
+        else:
+            top, left = (
+                random.randint(max(0, at + 1 - side), min(at, whole - side))
+                for at, side, whole in zip(around, size, scaled, strict=True)
+            )
+        return Window(scaled, top, left, height, width)
 
-    def _varied_window(self, scaled: Size, mask_in: Callable[[Window], np.ndarray]) -> tuple[Window, Tensor, Tensor]:
-        """Redrawn while one class covers most of it. Also returns its mask and its pixels per class."""
+    def _places(self, wanted: int | None, scaled: Size, mask_in: MaskIn) -> np.ndarray:
+        """(count, 2) pixels to aim at. There are none where the image is small enough to search."""
+        if wanted is None or math.prod(scaled) <= MAX_SEARCHED_CROPS * math.prod(self.crop):
+            return np.empty((0, 2), int)
+        step = math.ceil(math.sqrt(math.prod(scaled) / SURVEYED_PIXELS))
+        grid = math.ceil(scaled[0] / step), math.ceil(scaled[1] / step)
+        return (2 * np.argwhere(mask_in(Window(grid, 0, 0, *grid)) == wanted) + 1) * scaled // (2 * np.array(grid))
+
+    def _varied_window(self, scaled: Size, mask_in: MaskIn, places: np.ndarray) -> tuple[Window, Tensor, Tensor]:
+        """Unless it is aimed, it is redrawn while one class covers most of it. With its mask and pixels per class."""
+        around = places[random.randrange(len(places))].tolist() if len(places) else None
         for _ in range(1 + REDRAWS):
-            window = self._window(scaled)
+            window = self._window(scaled, around)
             mask = torch.from_numpy(mask_in(window))
             counts = mask.flatten().bincount(minlength=IGNORE)[:IGNORE]
-            if int(counts.max()) < MAX_CLASS_SHARE * int(counts.sum()):
+            if around or int(counts.max()) < MAX_CLASS_SHARE * int(counts.sum()):
                 break
         return window, mask, counts
 
@@ -87,9 +109,13 @@ class Cropper:
     ) -> list[Tensor]:
         """Image and class numbers. With a `wanted` class, the crop is redrawn until it holds over `pixels` of it."""
         image, values = read_pixels(path), read_values(label, coding)
-        scaled = self._scale(image)
+
+        def mask_in(window: Window) -> np.ndarray:
+            return class_numbers(window.mask(values), coding, label)
+
+        places = self._places(wanted, scaled := self._scale(image), mask_in)
         for _ in range(1 + REDRAWS):
-            window, mask, counts = self._varied_window(scaled, lambda at: class_numbers(at.mask(values), coding, label))
+            window, mask, counts = self._varied_window(scaled, mask_in, places)
             if wanted is None or counts[wanted] > pixels:
                 break
         return self._flip_and_pad((window.image(image), PADDING_GREY), (mask, IGNORE))

@@ -3,26 +3,27 @@
 from torch import Tensor
 
 from beit_adapt.console import say
+from beit_adapt.data.image_sets import require_readable
 from beit_adapt.data.order import SampleOrder, Stream
+from beit_adapt.data.pixels import read_pixels
+from beit_adapt.data.splits import kind_of
 from beit_adapt.errors import DamagedImage, UserError
-from beit_adapt.files import checksum, digest
+from beit_adapt.files import checksum, digest, file_stamp
 from beit_adapt.training.damage import DamageLog
 from uda_seg.class_file import find_coding, nearby_class_file, scored_coding, with_ignored
 from uda_seg.crops import Cropper
 from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
-from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
+from uda_seg.layouts import ImageSplit, LabelledSplit
 from uda_seg.rare_classes import RareClassSampler, class_weights
 from uda_seg.settings import AdaptationSettings
 
 
-def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
-    if settings.val is not None:
-        return LabelledSplit(settings.val, "val")
-    if settings.target is not None and (layout := detect_layout(settings.target)).split_pattern:
-        split = layout.split_pattern.format(split="val").replace("[^/]+", "*")
-        if all(any((settings.target / folder).glob(split)) for folder in (layout.images, layout.labels)):
-            return LabelledSplit(settings.target, "val")
-    return None
+def _has_validation_labels(target: ImageSplit) -> bool:
+    folders = [target.root / target.layout.images, target.root / target.layout.labels]
+    if pattern := target.layout.split_pattern:
+        return all(any(folder.glob(pattern.format(split="val").replace("[^/]+", "*"))) for folder in folders)
+    beside_training = ({path.name for path in (folder / target.part.parent).glob("*/")} for folder in folders)
+    return bool(target.part.parts) and "val" in map(kind_of, set.intersection(*beside_training))
 
 
 def _describe(source: LabelledSplit, target: ImageSplit | None, val: LabelledSplit | None) -> None:
@@ -38,7 +39,8 @@ class Domains:
         self.source = source = LabelledSplit(settings.source, "train")
         self.given_target = target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
-        self.val = _validation_set(settings)
+        val = settings.val or (settings.target if target and _has_validation_labels(target) else None)
+        self.val = None if val is None else LabelledSplit(val, "val")
         _describe(source, self.target, self.val)
 
         labelled = filter(None, (source, self.val))
@@ -54,6 +56,8 @@ class Domains:
         if self.val is not None:
             self.val_coding = scored_coding(self.val, self.coding, self.class_file_checksum)
             require_scorable(self.val, self.val.coding(self.val_coding))
+            scored = self.val.images
+            require_readable(lambda index: read_pixels(scored[index]), len(scored), map(file_stamp, scored))
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
         domain = (target or self.val or source).layout
@@ -69,7 +73,8 @@ class Domains:
             )
 
         rare, seed = settings.rare_classes, settings.train.seed
-        self.rare_classes = RareClassSampler(counts, rare.temperature, settings.crop_size) if rare.enabled else None
+        sampler = RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=not source.layout.ids)
+        self.rare_classes = sampler if rare.enabled else None
         self.class_weights = class_weights(counts, settings.class_balance) if settings.class_balance else None
         self.source_order = SampleOrder([len(source)], seed)
         self.target_order = SampleOrder([len(self.target or ())], seed, Stream.TARGET_ORDER)

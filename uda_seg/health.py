@@ -14,18 +14,18 @@ COLLAPSED_TO = 0.05
 
 
 @torch.no_grad()
-def health_terms(pseudo: PseudoLabels, mixed_logits: Tensor, from_source: Tensor) -> dict[str, Tensor]:
-    """Counted on the student's coarse grid, which is plenty for a trend."""
-    layers = torch.stack([pseudo.labels, pseudo.confident, ~from_source], dim=1).to(torch.uint8)
-    labels, confident, on_target = F.interpolate(layers, mixed_logits.shape[-2:], mode="nearest").unbind(1)
+def health_terms(pseudo: PseudoLabels, mixed_logits: Tensor, from_source: Tensor, real: Tensor) -> dict[str, Tensor]:
+    """Counted on the student's coarse grid, which is plenty for a trend. `real` is false on padding."""
+    layers = torch.stack([pseudo.labels, pseudo.confident, real & ~from_source, real], dim=1).to(torch.uint8)
+    labels, confident, on_target, real = F.interpolate(layers, mixed_logits.shape[-2:], mode="nearest").unbind(1)
     shares = torch.zeros(mixed_logits.shape[1], device=labels.device)
-    shares.index_add_(0, labels.flatten().long(), torch.ones_like(labels, dtype=shares.dtype).flatten())
+    shares.index_add_(0, labels.flatten().long(), real.flatten().to(shares))
     peaks, predicted = mixed_logits.max(1)
     agrees = (predicted == labels) & peaks.isfinite()  # diverged networks would agree on the first class
     return {
-        "confident_share": confident.float().mean(),
+        "confident_share": confident.sum() / shares.sum(),
         "agreement": (agrees * on_target).sum() / on_target.sum().clamp(min=1),
-        "pseudo_label_shares": shares / labels.numel(),
+        "pseudo_label_shares": shares / shares.sum(),
     }
 
 

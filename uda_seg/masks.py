@@ -155,9 +155,10 @@ def _values(image: Image.Image, coding: Coding, path: Path) -> np.ndarray:
         )
     if len(image.getbands()) == 1 and not (image.mode == "P" and coding.has_colours):
         return np.asarray(image).astype(np.int32, copy=False) if image.mode in ("I", "F") else np.asarray(image)
-    red, green, blue = np.asarray(image.convert("RGB"), dtype=np.int32).transpose(2, 0, 1)
+    pixels = np.frombuffer(image.convert("RGB").tobytes("raw", "BGRX"), np.uint8).reshape(image.height, -1, 4)
+    blue, green, red, _ = pixels.transpose(2, 0, 1)
     is_grey = not coding.has_colours and np.array_equal(red, green) and np.array_equal(green, blue)
-    return red if is_grey else COLOUR | red << 16 | green << 8 | blue
+    return red if is_grey else pixels.view("<i4")[:, :, 0] | COLOUR  # as `colour_value` packs them
 
 
 def _require_no_class_in_alpha(values: np.ndarray, alpha: np.ndarray, path: Path) -> None:

@@ -11,13 +11,16 @@ from uda_seg.settings import PAPER_CROP
 # The paper's thresholds hold for masks of this size and up, and shrink with smaller ones.
 IMAGE_PIXELS, IMAGE_AREA = 3000, 1280 * 720
 CROP_PIXELS = 1500
+# The paper's rule suits street scenes. With few classes it would show some images all the time, and others never.
+MAX_CLASS_CHANCE = 0.25
+MAX_RATE, NEGLECTED_RATE, RESTORED_RATE = 10, 0.05, 0.5  # of an image's draws, where 1 is an even share
 MIN_SHARE = 1e-3  # caps the weight of a class that is all but absent
 
 
 class RareClassSampler:
     """Draws a class, then an image that holds enough of it."""
 
-    def __init__(self, counts: np.ndarray, temperature: float, crop: Size) -> None:
+    def __init__(self, counts: np.ndarray, temperature: float, crop: Size, bounded: bool) -> None:
         """`counts` is (images, classes + 1), with ignored pixels last."""
         pixels = counts[:, :-1]
         enough = pixels > IMAGE_PIXELS * np.minimum(1, counts.sum(1, keepdims=True) / IMAGE_AREA)
@@ -29,10 +32,27 @@ class RareClassSampler:
             for index in self.classes.tolist()
         }
         self.crop_pixels = CROP_PIXELS * math.prod(crop) / PAPER_CROP**2
+        self.plain_chances = np.zeros(len(counts))  # that an image is drawn for no class's sake
+        if bounded:
+            self._bound(pixels.sum(1) > 0)
 
-    def draw(self) -> tuple[int, int]:
-        """A class and an image, from numpy's global generator."""
-        wanted = int(np.random.choice(self.classes, p=self.chances))
+    def _bound(self, is_labelled: np.ndarray) -> None:
+        labelled, holders = is_labelled.sum(), np.array([len(images) for images in self.images.values()])
+        chances = np.minimum(self.chances, np.minimum(MAX_CLASS_CHANCE, MAX_RATE * holders / labelled))
+        spare = (self.chances - chances).sum()
+        rates = np.full(len(is_labelled), spare)
+        for images, chance in zip(self.images.values(), chances, strict=True):
+            rates[images] += chance * labelled / len(images)
+        plain = is_labelled * (spare + RESTORED_RATE * (rates < NEGLECTED_RATE)) / labelled
+        total = chances.sum() + plain.sum()
+        self.chances, self.plain_chances = chances / total, plain / total
+
+    def draw(self) -> tuple[int | None, int]:
+        """A class, if the crop is to hold one, and an image. From numpy's global generator."""
+        plain = self.plain_chances.sum()
+        if (turn := np.random.choice(len(self.classes) + 1, p=[*self.chances, plain])) == len(self.classes):
+            return None, int(np.random.choice(len(self.plain_chances), p=self.plain_chances / plain))
+        wanted = int(self.classes[turn])
         return wanted, int(np.random.choice(self.images[wanted]))
 
 

@@ -84,8 +84,8 @@ class AdaptationStep:
             return
 
         # Section 3.1: the teacher labels the target's part of the mixed image.
-        target, mixed, from_source = batch["target"], batch["mixed"], batch["mix"]
-        pseudo = self.teacher(target, batch["real"], batch["trusted"], source if self.matches_attention else None)
+        target, mixed, from_source, real = batch["target"], batch["mixed"], batch["mix"], batch["real"]
+        pseudo = self.teacher(target, real, batch["trusted"], source if self.matches_attention else None)
         mixed_labels = torch.where(from_source, labels, pseudo.labels)
         mixed_balance, q = torch.where(from_source, balance, 1.0), torch.where(from_source, 1.0, pseudo.weight)
 
@@ -123,7 +123,7 @@ class AdaptationStep:
         for stream, levels in zip(streams, relay.streams, strict=True):
             predictions = views.predictions(levels)
             loss = self.pixel_loss(predictions, *guides[stream])
-            health = health_terms(pseudo, predictions[0].logits, from_source) if stream == "mixed" else {}
+            health = health_terms(pseudo, predictions[0].logits, from_source, real) if stream == "mixed" else {}
             paired = self.t2s if stream in ("source", "t2s") else self.s2t
             yield Pass(loss / (1 + paired), {stream: loss} | health)  # Eq. 5
         yield Pass(sum(backbone_losses, relay.loss()), terms)

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,15 @@ from beit_adapt.errors import UserError, some
 from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
 NO_LABEL = -1
+
+
+def require_readable(pixels: Callable[[int], Tensor], count: int, stamps: Iterable[object]) -> None:
+    """For a set that is scored. It can leave no image out, and a fault should show before training, not after."""
+
+    def read() -> Arrays:
+        return {"heights": np.array(list(read_all(lambda at: pixels(at).shape[1], count, "Checking")))}
+
+    cached_arrays("readable", stamps, read)
 
 
 class ImageSet(ABC):
@@ -68,12 +77,7 @@ class ImageSet(ABC):
         """Changes when any file does; a key for caches."""
 
     def require_readable(self) -> None:
-        """For a set that is scored. It can leave no image out, and a fault should show before training, not after."""
-
-        def read() -> Arrays:
-            return {"heights": np.array(list(read_all(lambda at: self.pixels(at).shape[1], len(self), "Checking")))}
-
-        cached_arrays("readable", self.stamps(), read)
+        require_readable(self.pixels, len(self), self.stamps())
 
     def empty_folders(self) -> list[str]:
         """Classes that are left out, because they have no image."""

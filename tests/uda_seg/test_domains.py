@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("without_reports")
 def test_rare_classes_are_drawn_by_daformers_rule():
     area = 1914 * 1052
     counts = np.array([[area - 43_001, 40_000, 3001, 0, 0, 0], [area - 3010, 0, 3000, 0, 10, 0]])
-    sampler = RareClassSampler(counts, 0.01, (512, 512))
+    sampler = RareClassSampler(counts, 0.01, (512, 512), bounded=False)
     shares = counts.sum(0)[[0, 1, 2, 4]] / counts.sum()
     np.testing.assert_allclose(sampler.chances, np.exp(-shares / 0.01) / np.exp(-shares / 0.01).sum())
     # Class 3 is absent, and class 4 is always under 3,000 pixels.
@@ -43,8 +43,38 @@ def test_rare_classes_are_drawn_by_daformers_rule():
 
 
 def test_rare_class_thresholds_follow_the_image_size():
-    sampler = RareClassSampler(np.array([[4076, 20, 0], [4090, 6, 0]]), 0.01, (64, 64))
+    sampler = RareClassSampler(np.array([[4076, 20, 0], [4090, 6, 0]]), 0.01, (64, 64), bounded=False)
     assert sampler.images[1].tolist() == [0] and sampler.crop_pixels == pytest.approx(23.4, abs=0.1)
+
+
+def draws(counts):
+    np.random.seed(0)
+    sampler = RareClassSampler(np.pad(counts, ((0, 0), (0, 1))), 0.01, (64, 64), bounded=True)
+    return [sampler.draw() for _ in range(4000)]
+
+
+@pytest.mark.parametrize("kinds", [1, 5])
+def test_images_without_an_object_are_drawn_too(kinds):
+    counts = np.tile([4000] + [0] * kinds, (100, 1))
+    counts[range(20), 1 + np.arange(20) % kinds] = 96
+    images = np.array([image for _, image in draws(counts)])
+    assert len(set(images)) == 100 and 0.25 < (images >= 20).mean() < 0.7
+
+
+def test_a_stray_pixel_does_not_take_over():
+    counts = np.tile([1300, 1300, 1300, 0], (200, 1))
+    counts[0, 3] = 1
+    assert 0.03 < np.mean([image == 0 for _, image in draws(counts)]) < 0.07
+
+
+def test_only_own_data_departs_from_daformers_rule(trainers, tmp_path):
+    write_cityscapes(tmp_path / "cityscapes")
+    flags = "--rare_classes.temperature 0.01 --out", tmp_path / "run"
+    own, streets = (
+        Domains(settings_for(trainers["uda"], *flags, source)).rare_classes
+        for source in ([], ["--source", tmp_path / "cityscapes"])
+    )
+    assert own.chances.max() <= 0.25 < streets.chances.max() and not streets.plain_chances.any()
 
 
 def test_class_weights_average_one_over_pixels():
@@ -91,6 +121,17 @@ def test_crops_are_redrawn_to_hold_the_wanted_class(tmp_path):
         sum(2 in Cropper(None, (32, 32), 1).labelled(*files, wanted, 50)[1] for _ in range(50)) for wanted in (None, 2)
     ]
     assert found[0] < 20 and found[1] > 35
+
+
+@pytest.mark.parametrize(("size", "top"), [(None, 0), (None, 700), (2400, 1194)])
+def test_crops_find_a_small_object_in_a_large_image(size, top, tmp_path):
+    mask = np.zeros((1200, 1600), np.uint8)
+    mask[top : top + 6, top : top + 6] = 1
+    files = save(255 * mask, tmp_path / "image.png"), save(mask, tmp_path / "label.png"), Coding.plain(("a", "b"))
+    random.seed(0)
+    for _ in range(5):
+        pixels, labels = Cropper(size, (32, 32), 1).labelled(*files, 1, 10)
+        assert labels.sum() > 10 and pixels[0, labels == 1].min() > 127
 
 
 def test_target_labels_change_nothing(trainers, world, tmp_path):
@@ -148,7 +189,21 @@ def test_a_diverged_student_agrees_with_nothing(logit, agreement):
     labels, logits = torch.zeros(1, 4, 4, dtype=torch.long), torch.zeros(1, 2, 2, 2)
     logits[:, 0] = logit
     pseudo = PseudoLabels(labels, labels.float(), labels.bool(), [])
-    assert health_terms(pseudo, logits, from_source=labels.bool())["agreement"] == agreement
+    assert health_terms(pseudo, logits, labels.bool(), real=~labels.bool())["agreement"] == agreement
+
+
+def test_padding_does_not_count_in_the_health_curves():
+    real = (torch.arange(8) < 2).expand(1, 8, 8)
+    logits = torch.tensor([0.0, 1.0]).view(1, 2, 1, 1).expand(1, 2, 4, 4)
+    terms = health_terms(PseudoLabels(real.long(), real.float(), real, []), logits, torch.zeros_like(real), real)
+    assert [term.tolist() for term in terms.values()] == [1, 1, [0, 1]]
+
+
+def test_a_cut_validation_image_is_refused_before_training(trainers, world, tmp_path):
+    image = shutil.copytree(world / "scenes/dusk_val", tmp_path / "val") / "images/0003.png"
+    image.write_bytes(image.read_bytes()[:-200])
+    assert "0003.png cannot be read" in refusal(trainers["uda"], "--val", tmp_path / "val", "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_damaged_source_masks_are_named_though_never_drawn(trainers, world, tmp_path, capsys):
@@ -202,6 +257,10 @@ def test_own_data_may_have_splits(trainers, tmp_path, capsys):
     assert "are also" not in capsys.readouterr().out
     Domains(settings_for(trainers["uda"], flags, "--target", tmp_path / "own/images/val"))
     assert "1 of the 1 images that are scored are also adapted to" in capsys.readouterr().out
+    without_val = settings_for(trainers["uda"], flags, "--val null")
+    assert Domains(without_val).val.names == ["val/c.png"]
+    shutil.rmtree(tmp_path / "own/labels/val")
+    assert Domains(without_val).val is None
     for root in (tmp_path / "own", tmp_path / "own/images/val"):
         with pytest.raises(UserError, match="no 'test' split"):
             ImageSplit(root, "test")
