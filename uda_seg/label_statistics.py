@@ -1,11 +1,14 @@
 """One pass over a set's masks: it checks every one of them before training, and counts each class's pixels."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from beit_adapt.console import say
-from beit_adapt.data.images import upright_size
+from beit_adapt.data.images import FIRST_SIDEWAYS, UPRIGHT, opened, orientation, upright_size
 from beit_adapt.data.loader import read_all
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.files import Arrays, cached_arrays, checksum, file_stamp
@@ -22,6 +25,23 @@ def require_same_shape(image_size: tuple[int, int], mask: np.ndarray, label: Pat
             f"{label} is {mask.shape[1]}x{mask.shape[0]}, but its image is {image_size[1]}x{image_size[0]} when "
             "upright, so they cannot line up."
         )
+
+
+def is_turned_alone(image: Path, label: Path) -> bool:
+    """Whether EXIF turns the image but not its mask, in a way that their shapes cannot check."""
+    with suppress(DamagedImage), opened(image, image) as photo:
+        turn, is_square = orientation(photo), abs((photo.width / photo.height) ** 2 - 1) <= SHAPE_TOLERANCE
+        if turn > UPRIGHT and (turn < FIRST_SIDEWAYS or is_square):
+            with opened(label, label) as mask:
+                return orientation(mask) != turn
+    return False
+
+
+def turned_notice(images: Sequence[Path]) -> str:
+    return (
+        f"EXIF turns {len(images):,} images but not their masks: {some(images, 3)}. The masks are taken to be drawn "
+        "on the images as a viewer shows them. If they were not, remove the images' EXIF."
+    )
 
 
 def _count(image: Path, label: Path, coding: Coding) -> np.ndarray:
@@ -41,10 +61,17 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
         return _count(data.images[index], data.labels[index], coding)
 
     def count_all() -> Arrays:
-        return {"counts": np.stack(list(read_all(count, len(data), "Reading masks")))}
+        def read(index: int) -> tuple[np.ndarray, bool]:
+            return count(index), is_turned_alone(data.images[index], data.labels[index])
 
-    key = [2, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
-    counts = cached_arrays("label-statistics", key, count_all)["counts"]
+        counts, turned = zip(*read_all(read, len(data), "Reading masks"), strict=True)
+        return {"counts": np.stack(counts), "turned": np.array(turned)}
+
+    key = [3, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
+    found = cached_arrays("label-statistics", key, count_all)
+    if turned := list(compress(data.images, found["turned"])):
+        say(turned_notice(turned))
+    counts = found["counts"]
     for index in np.flatnonzero(~counts.any(1)):  # the fault may have passed
         counts[index] = count(int(index))
     return counts

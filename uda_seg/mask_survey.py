@@ -7,11 +7,12 @@ import numpy as np
 from PIL import Image
 
 from beit_adapt.data.images import read_image, upright_size
+from beit_adapt.data.loader import read_all
 from beit_adapt.data.survey import Survey, share, spread, thumbnail
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.pictures import colour_of, coloured, overlay
 from beit_adapt.reports.page import Cell, Row, Table
-from uda_seg.label_statistics import require_same_shape
+from uda_seg.label_statistics import is_turned_alone, require_same_shape, turned_notice
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import EXPLAIN, IGNORE, UNEXPLAINED, Coding, describe_value, read_values, translate
 
@@ -31,6 +32,8 @@ class MaskSurvey:
             self.pixels.update(counts)
             self.masks.update(counts.keys())
             self.masks_with_class.update(set(map(coding.meaning, counts)))
+        turned = read_all(lambda index: is_turned_alone(data.images[index], data.labels[index]), len(data), "Checking")
+        self.turned = [index for index, is_turned in enumerate(turned) if is_turned]
         self.unexplained = [value for value in sorted(self.pixels) if coding.meaning(value) == UNEXPLAINED]
 
     def _count(self, index: int) -> dict[int, int]:
@@ -73,6 +76,8 @@ class MaskSurvey:
             found.append(f"No class is known for {some(list(map(describe_value, self.unexplained)))}. {EXPLAIN}")
         if unseen := [name for index, name in enumerate(names) if not self.masks_with_class[index]]:
             found.append(f"No mask holds {some(unseen)}.")
+        if self.turned:
+            found.append(turned_notice([data.images[index] for index in self.turned]) + " The picture ends with one.")
         if self.readable:
             folder, paired = data.root / data.layout.labels, set(data.labels)
             masks = data.names_in(folder, data.layout.label_ending)
@@ -89,7 +94,9 @@ class MaskSurvey:
             meaning = self.coding.meaning(value)
             return spare.get(value, IGNORE) if meaning == UNEXPLAINED else meaning
 
-        for index in spread([index for index in readable_images if index in self.readable], PICTURED_MASKS):
+        whole = self.readable.intersection(readable_images)
+        turned = [index for index in self.turned if index in whole][:1]
+        for index in [*spread(sorted(whole.difference(turned)), PICTURED_MASKS), *turned]:
             image = thumbnail(read_image(self.data.images[index]))
             numbers = translate(read_values(self.data.labels[index], self.coding), colour_number).astype(np.uint8)
             mask = np.asarray(Image.fromarray(numbers).resize(image.size, Image.Resampling.NEAREST))

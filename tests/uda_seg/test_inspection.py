@@ -6,6 +6,9 @@ from PIL import Image
 
 from tests.support import cli, noise, refusal, save, settings_for, write_cityscapes
 from uda_seg.inspection import survey_of
+from uda_seg.label_statistics import pixel_counts
+from uda_seg.layouts import LabelledSplit
+from uda_seg.masks import Coding
 
 
 def surveyed(*arguments):
@@ -88,3 +91,17 @@ def test_masks_that_cannot_be_paired_leave_the_images_surveyed(own):
     for name, size in (("wide", (10, 20, 3)), ("tall", (20, 10, 3))):  # the same bytes, and not the same picture
         save(np.zeros(size, np.uint8), own / f"images/{name}.png")
     assert surveyed(own)[0].problems == [f"{own / 'masks'} is not read. Masks belong in {own / 'labels'}."]
+
+
+@pytest.mark.parametrize(
+    ("turn", "shape", "named"), [(3, (8, 12), True), (6, (8, 8), True), (6, (12, 8), False), (1, (8, 8), False)]
+)
+def test_a_turn_that_shapes_cannot_check_is_named(turn, shape, named, tmp_path, capsys):
+    exif, own = Image.Exif(), tmp_path / "own"
+    exif[0x0112] = turn
+    save(noise(8, max(shape)), own / "images/a.jpg", exif=exif)
+    save(np.eye(*shape, dtype=np.uint8), own / "labels/a.png")
+    (own / "classes.txt").write_text("road\ncar")
+    cli("inspect", own, "--out", tmp_path / "inspection")
+    pixel_counts(LabelledSplit(own, "train"), Coding.plain(("road", "car")))
+    assert capsys.readouterr().out.count("EXIF turns 1 images") == 2 * named
