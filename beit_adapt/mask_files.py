@@ -17,6 +17,7 @@ from beit_adapt.files import published
 from beit_adapt.pictures import overlay
 
 SIGNATURE = "beit-adapt"
+MAX_JPEG_SIDE = 65_500
 
 
 def _signature(content: bytes) -> str:
@@ -26,6 +27,7 @@ def _signature(content: bytes) -> str:
 
 def _signed_jpeg(picture: Image.Image) -> bytes:
     """Its pixels are not known until it is encoded, so the signature follows the end mark, where no decoder reads."""
+    picture.thumbnail((MAX_JPEG_SIDE, MAX_JPEG_SIDE))
     picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
     return encoded.getvalue() + _signature(encoded.getvalue()).encode()
 

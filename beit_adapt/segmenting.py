@@ -20,6 +20,7 @@ from beit_adapt.settings import InferenceSettings
 MAX_WHOLE_PIXELS = 2048 * 1024
 PIXELS_PER_PASS = 1024 * 1024
 LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 26}  # a CPU gains from its cache, and a GPU from few kernels
+MAX_SIDES_LONG, MAX_SLIVER_GROWTH = 16, 2
 NO_CLASS = 255  # where the logits are not finite; callers look for it when they next wait for the device
 
 
@@ -29,6 +30,8 @@ def scaled_size(image: Tensor, size: int | Size | None) -> Size:
         return size
     height, width = size_of(image)
     scale = 1 if size is None else size / min(height, width)
+    # A sliver, as at the edge of a tiled image, would grow without bound.
+    scale = min(scale, max(MAX_SLIVER_GROWTH, MAX_SIDES_LONG * (size or 0) / max(height, width)))
     return round(height * scale), round(width * scale)
 
 

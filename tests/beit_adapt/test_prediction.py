@@ -9,12 +9,13 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from beit_adapt import load_model, prediction, segmenting
+from beit_adapt.mask_files import plan_files
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentHeadConfig
 from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import Segmenter, as_float
 from beit_adapt.models.windows import cover, window_starts
 from beit_adapt.prediction import masks_for
-from beit_adapt.segmenting import segment, sliding_logits
+from beit_adapt.segmenting import scaled_size, segment, sliding_logits
 from tests.support import cli, noise, refusal, save
 
 
@@ -83,6 +84,19 @@ def test_masks_line_up_with_the_upright_image(size, inference, tmp_path, monkeyp
     )
     (mask,) = masks_for(model, [path], workers=0)
     assert mask.shape == size and (mask == truth).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("size", "scaled"), [((54, 540), (540, 5400)), ((1, 1080), (8, 8640)), ((300, 30000), (540, 54000))]
+)
+def test_only_a_sliver_is_enlarged_less_than_asked(size, scaled):
+    assert scaled_size(torch.empty(0, *size), 540) == scaled
+
+
+def test_an_image_too_wide_for_a_jpeg_gets_its_overlay(tmp_path):
+    (files,) = plan_files(["wide.png"], tmp_path / "out", overlays=True)
+    files.write(save(noise(2, 66_000), tmp_path / "wide.png"), np.zeros((2, 66_000), np.uint8))
+    assert (Image.open(files.mask).width, Image.open(files.overlay).width) == (66_000, 65_500)
 
 
 def test_predict_writes_one_mask_for_each_image(segmenter, tmp_path):
