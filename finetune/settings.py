@@ -16,6 +16,8 @@ class AugmentSettings:
 
     min_crop_scale: Share = 0.08
     """Smallest share of an image's area that a crop covers."""
+    mirror: bool = True
+    """Half of the crops are mirrored. Switch it off where left and right tell classes apart."""
     rand_augment: Whole = 9
     """RandAugment's magnitude, up to 10."""
     mixup: Weight = 0.8
@@ -57,7 +59,7 @@ class HighResolutionSettings:
     weight_decay: Weight = 1e-8
     """Takes the place of train.weight_decay."""
     crop_ratio: Share = 1.0
-    """Takes the place of crop_ratio."""
+    """Takes the place of crop_ratio, unless that is null."""
 
 
 @dataclass(kw_only=True)
@@ -70,8 +72,10 @@ class FinetuneSettings(BackboneRunSettings):
     """The ViT to start from."""
     size: Count = 224
     """Side of the images in the first phase."""
-    crop_ratio: Share = 0.875
-    """Share of an image's shorter side that evaluation keeps."""
+    crop_ratio: Share | None = 0.875
+    """Share of an image's shorter side that evaluation keeps. null stretches the whole image, in training too."""
+    balance_classes: bool = False
+    """Repeat the images of small classes, up to 20 times. The papers do not."""
     pooling: Literal["mean", "token"] = "mean"
     """What the head reads: the normalised mean of the patches, or the class token."""
     augment: AugmentSettings = field(default_factory=AugmentSettings)
@@ -103,5 +107,5 @@ class FinetuneSettings(BackboneRunSettings):
             )
         if not 2 <= self.unknown.grid[0] <= self.unknown.grid[1] <= self.size:
             raise UserError(f"--unknown.grid: needs 2 <= fewest <= most <= size, not {list(self.unknown.grid)}.")
-        if min(self.crop_ratio, self.high_resolution.crop_ratio) == 0:
+        if 0 in (self.crop_ratio, self.high_resolution.crop_ratio):
             raise UserError("--crop_ratio and --high_resolution.crop_ratio must be above 0.")

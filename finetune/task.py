@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from timm.data import Mixup, create_transform
@@ -13,6 +14,7 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch
+from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
 from beit_adapt.models.folder import Weights
@@ -20,9 +22,12 @@ from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size, with_own_tables
 from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Phase, Results, Task
+from finetune.balancing import BalancedOrder
 from finetune.settings import FinetuneSettings
 from finetune.unknown_class import make_meshes
 from finetune.validation import validate
+
+FEW_DRAWS_PER_CLASS = 50
 
 
 class FinetuneTask(Task):
@@ -39,7 +44,9 @@ class FinetuneTask(Task):
             raise UserError(f"--data: {settings.data} has only the class '{self.images.class_names[0]}'.")
         say(f"{self.known:,} classes: {some(self.images.class_names)}.")
         self.samples, self.data_identity = len(self.images), self.images.identity
-        self.order = self.images.order(settings.train.seed)
+        self.order = self._order()
+        if (draws := self.steps * self.train.batch_size) < max(self.samples, FEW_DRAWS_PER_CLASS * self.known):
+            say(f"This run draws only {draws:,} images, which is few for this set. It may need more --train.steps.")
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
             self.scores_itself = is_trained_on(self.val, self.images)
@@ -55,7 +62,12 @@ class FinetuneTask(Task):
         mixes = augment.mixup or augment.cutmix
         self.mixup = Mixup(augment.mixup, augment.cutmix, label_smoothing=0, num_classes=self.known) if mixes else None
 
-    def _config(self, start: ModelConfig, size: int, crop_ratio: float) -> ModelConfig:
+    def _order(self) -> SampleOrder:
+        if not self.settings.balance_classes:
+            return self.images.order(self.train.seed)
+        return BalancedOrder(np.fromiter(map(self.images.label, range(self.samples)), int), self.train.seed)
+
+    def _config(self, start: ModelConfig, size: int, crop_ratio: float | None) -> ModelConfig:
         settings = self.settings
         shape = with_own_tables(vit_at_size(start, size, "--size"))
         return replace(
@@ -80,11 +92,13 @@ class FinetuneTask(Task):
         high, augment = self.settings.high_resolution, self.settings.augment
         if high.size is not None and phase.train is not self.train:
             low = Weights(self.model.config, self.model.cpu().state_dict())
-            self.model = transfer(low, self._config(low.config, high.size, high.crop_ratio), self.settings.drop_path)
+            config = self._config(low.config, high.size, self.settings.crop_ratio and high.crop_ratio)
+            self.model = transfer(low, config, self.settings.drop_path)
         self.transform = create_transform(
             self.model.config.image_size,
             is_training=True,
             scale=(augment.min_crop_scale, 1.0),
+            hflip=0.5 * augment.mirror,
             color_jitter=None,
             auto_augment=f"rand-m{augment.rand_augment}-mstd0.5-inc1" if augment.rand_augment else None,
             interpolation="bicubic",
@@ -93,8 +107,10 @@ class FinetuneTask(Task):
         )
 
     def sample(self, position: int) -> dict[str, Any]:
-        index = self.order[position]
-        return {"image": self.transform(self.images.image(index)), "label": self.images.label(index)}
+        image = self.images.image(index := self.order[position])
+        if self.settings.crop_ratio is None:
+            image = image.resize((max(min(image.size), self.model.config.image_size[0]),) * 2)
+        return {"image": self.transform(image), "label": self.images.label(index)}
 
     def _mixed(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised inputs, and their targets over the known classes."""

@@ -58,8 +58,8 @@ MaskIn = Callable[[Window], np.ndarray]
 class Cropper:
     """Draws from Python's global generator. An image smaller than the crop is padded at the bottom and right."""
 
-    def __init__(self, size: int | Size | None, crop: Size, zoom: float) -> None:
-        self.size, self.crop, self.zoom = size, crop, zoom
+    def __init__(self, size: int | Size | None, crop: Size, zoom: float, mirror: bool = True) -> None:
+        self.size, self.crop, self.zoom, self.mirror = size, crop, zoom, mirror
 
     def _scale(self, image: Tensor) -> Size:
         factor = self.zoom ** random.uniform(-1, 1)
@@ -98,7 +98,7 @@ class Cropper:
         return window, mask, counts
 
     def _flip_and_pad(self, *layers: tuple[Tensor, int]) -> list[Tensor]:
-        flip = random.random() < 0.5
+        flip = self.mirror and random.random() < 0.5
         padding = 0, self.crop[1] - layers[0][0].shape[-1], 0, self.crop[0] - layers[0][0].shape[-2]
         return [
             torch.nn.functional.pad(layer.flip(-1) if flip else layer, padding, value=fill) for layer, fill in layers

@@ -14,7 +14,8 @@ from uda_seg.class_file import find_coding, nearby_class_file, scored_coding, wi
 from uda_seg.crops import Cropper
 from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
 from uda_seg.layouts import ImageSplit, LabelledSplit
-from uda_seg.rare_classes import RareClassSampler, class_weights
+from uda_seg.rare_classes import RareClassSampler, class_weights, sparsity_weight
+from uda_seg.scales import describe_scales, usual_scale
 from uda_seg.settings import AdaptationSettings
 
 
@@ -60,11 +61,14 @@ class Domains:
             require_readable(lambda index: read_pixels(scored[index]), len(scored), map(file_stamp, scored))
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
-        domain = (target or self.val or source).layout
-        usual_size = (domain is not source.layout and domain.training_size(settings.hrda)) or source_size
+        seen = target or self.val or source
+        usual_size = (seen.layout is not source.layout and seen.layout.training_size(settings.hrda)) or source_size
         self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
-        self.source_cropper = Cropper(source_size, settings.crop_size, settings.augment.zoom)
-        self.target_cropper = Cropper(self.target_size, settings.crop_size, settings.augment.zoom)
+        describe_scales(usual_scale(source.images, source_size), usual_scale(seen.images, self.target_size))
+        self.source_cropper, self.target_cropper = (
+            Cropper(size, settings.crop_size, settings.augment.zoom, settings.augment.mirror)
+            for size in (source_size, self.target_size)
+        )
         self.margins = top, bottom, _ = settings.teacher.image_margins
         if self.target and self.target_size and top + bottom >= self.target_size:
             raise UserError(
@@ -73,9 +77,10 @@ class Domains:
             )
 
         rare, seed = settings.rare_classes, settings.train.seed
-        sampler = RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=not source.layout.ids)
+        is_own = not source.layout.ids
+        sampler = RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=is_own)
         self.rare_classes = sampler if rare.enabled else None
-        self.class_weights = class_weights(counts, settings.class_balance) if settings.class_balance else None
+        self.class_weights = class_weights(counts, settings.class_balance) * (sparsity_weight(counts) if is_own else 1)
         self.source_order = SampleOrder([len(source)], seed)
         self.target_order = SampleOrder([len(self.target or ())], seed, Stream.TARGET_ORDER)
 

@@ -15,6 +15,7 @@ CROP_PIXELS = 1500
 MAX_CLASS_CHANCE = 0.25
 MAX_RATE, NEGLECTED_RATE, RESTORED_RATE = 10, 0.05, 0.5  # of an image's draws, where 1 is an even share
 MIN_SHARE = 1e-3  # caps the weight of a class that is all but absent
+USUAL_LABELLED_SHARE = 0.85
 
 
 class RareClassSampler:
@@ -61,3 +62,8 @@ def class_weights(counts: np.ndarray, balance: float) -> np.ndarray:
     shares = counts[:, :-1].sum(0) / counts[:, :-1].sum()
     weights = np.maximum(shares, MIN_SHARE) ** -balance
     return weights / (weights @ shares)
+
+
+def sparsity_weight(counts: np.ndarray) -> float:
+    """The loss is a mean over all pixels, so sparse labels such as scribbles would drown in dense pseudo-labels."""
+    return max(1.0, USUAL_LABELLED_SHARE * counts.sum() / counts[:, :-1].sum())

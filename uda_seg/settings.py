@@ -38,7 +38,7 @@ class RareClassSettings:
 
 @dataclass(kw_only=True)
 class AugmentSettings:
-    """Changes of colour and scale."""
+    """Changes of colour and geometry."""
 
     jitter: Share = 0.2
     """Strength of the colour jitter on mixed images."""
@@ -50,6 +50,8 @@ class AugmentSettings:
     """Strength of a jitter of brightness, contrast and saturation on source images. The papers use none."""
     zoom: Positive = 1.0
     """Images are scaled by a random factor between 1/zoom and zoom before cropping. The papers use 1."""
+    mirror: bool = True
+    """Half of the crops are mirrored. Switch it off where left and right tell classes apart."""
 
 
 @dataclass(kw_only=True)

@@ -69,8 +69,7 @@ class AdaptationTask(Task):
             class_file_checksum=domains.class_file_checksum,
             unseen_classes=domains.unseen_classes,
         ).to(device)
-        weights = domains.class_weights
-        self.step = AdaptationStep(self.model, settings, None if weights is None else torch.tensor(weights).float())
+        self.step = AdaptationStep(self.model, settings, torch.tensor(domains.class_weights).float())
         self.first_adapting_step = round(settings.teacher.start * self.steps)
         self.turning_points = (self.first_adapting_step,) if self.step.teacher else ()
         if settings.train.micro_batch_size * math.prod(settings.crop_size) >= LARGE_STEP_PIXELS:

@@ -54,8 +54,10 @@ def resize_pixels(pixels: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
     return F.interpolate(batch, size, mode=mode, antialias=True)[0]
 
 
-def centre_crop(pixels: Tensor, size: Size, crop_ratio: float) -> Tensor:
-    """The evaluation view: bicubic, so that the crop spans `crop_ratio` of the tighter side."""
+def centre_crop(pixels: Tensor, size: Size, crop_ratio: float | None) -> Tensor:
+    """The evaluation view: bicubic, so that the crop spans `crop_ratio` of the tighter side, or else all of both."""
+    if crop_ratio is None:
+        return resize_pixels(pixels, size, "bicubic")
     covered = [int(side / crop_ratio) for side in size]
     scale = max(wanted / side for wanted, side in zip(covered, pixels.shape[1:], strict=True))
     # A very long image loses its ends first, or a strip of one pixel's height would grow without bound.

@@ -68,7 +68,8 @@ class ClassHeadConfig:
     pooling: Literal["mean", "token"] = "mean"
     unknown_class: bool = False
     """One more logit, after the named classes."""
-    crop_ratio: float = 0.875
+    crop_ratio: float | None = 0.875
+    """None where the whole image is stretched to the model's size."""
     kind: Literal["classifier"] = "classifier"
 
 

@@ -43,8 +43,10 @@ def _labels(config: ModelConfig) -> list[str]:
     return [*config.class_names, *["unknown"] * head.unknown_class] if isinstance(head, ClassHeadConfig) else []
 
 
-def _crop_ratio(config: ModelConfig) -> float:
-    return config.head.crop_ratio if isinstance(config.head, ClassHeadConfig) else 1.0
+def _crop(config: ModelConfig) -> dict[str, Any]:
+    """In timm's words, which our import also reads from transformers' files."""
+    ratio = config.head.crop_ratio if isinstance(config.head, ClassHeadConfig) else 1.0
+    return {"crop_pct": ratio or 1.0, "crop_mode": "center" if ratio else "squash"}
 
 
 def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[Files, Tensors]:
@@ -69,7 +71,7 @@ def _for_timm(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -> tuple[
         "input_size": [3, *size],
         "fixed_input_size": True,
         "interpolation": "bicubic",
-        "crop_pct": _crop_ratio(config),
+        **_crop(config),
     }
     labels = _labels(config)
     description = {
@@ -117,11 +119,12 @@ def _for_transformers(config: ModelConfig, shape: ViTConfig, tensors: Tensors) -
         "use_mean_pooling": bool(vocabulary) or not shape.final_norm,
     }
     description |= {"vocab_size": vocabulary} if vocabulary else {"id2label": dict(enumerate(labels))} if labels else {}
+    crop, square = _crop(config), {"height": side, "width": side}
     processor = {
         "image_processor_type": "BitImageProcessor",  # unlike BEiT's own, it keeps an image's shape and then crops
-        "size": {"shortest_edge": int(side / _crop_ratio(config))},
-        "crop_size": {"height": side, "width": side},
-        "crop_pct": _crop_ratio(config),
+        "size": square if crop["crop_mode"] == "squash" else {"shortest_edge": int(side / crop["crop_pct"])},
+        "crop_size": square,
+        **crop,
         "image_mean": config.mean,
         "image_std": config.std,
     }

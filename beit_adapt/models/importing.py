@@ -105,9 +105,10 @@ def _import_vit(tensors: Tensors, stated: Stated) -> tuple[ModelConfig, tuple[st
     pools_as_ours = stated.global_pool in ("", "avg" if averages else "token")
     if "head.weight" in tensors and tensors["head.weight"].shape[1] == shape.width and pools_as_ours:
         names = _class_names(len(tensors["head.weight"]), stated)
+        ratio = stated.crop_pct or (1.0 if size[0] >= 384 else 0.875)
         head = ClassHeadConfig(
             pooling="mean" if averages else "token",
-            crop_ratio=stated.crop_pct or (1.0 if size[0] >= 384 else 0.875),
+            crop_ratio=None if (stated.crop_mode, ratio) == ("squash", 1) else ratio,
             unknown_class=names[-1] == "unknown" and stated.unknown_class,
         )
         names = names[:-1] if head.unknown_class else names

@@ -57,6 +57,7 @@ class Stated(BaseModel):
     model_type: str = ""
     global_pool: str = ""
     crop_pct: PositiveFloat | None = None
+    crop_mode: str = ""
     label_names: tuple[str, ...] | dict[int, str] = ()
     id2label: dict[int, str] = {}
     unknown_class: bool = False
@@ -106,7 +107,7 @@ def _from_timm(name: str, options: dict[str, Any], file: Path) -> dict[str, Any]
         is_plain = False
     if not is_plain or getattr(model, "rope", None) is not None:
         raise UserError(f"{file} is timm's {name}, whose blocks, activation or rotary positions are not supported.")
-    return {key: model.pretrained_cfg.get(key) for key in ("mean", "std", "crop_pct")} | found
+    return {key: model.pretrained_cfg.get(key) for key in ("mean", "std", "crop_pct", "crop_mode")} | found
 
 
 def read_stated(file: Path, inside: dict[str, Any]) -> Stated:

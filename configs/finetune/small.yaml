@@ -2,7 +2,8 @@
 #   python finetune/run.py --config small --data IMAGES --out RUN
 backbone: facebook/dinov2-small
 pooling: token
-crop_ratio: 1.0
+crop_ratio: null  # a centre crop would lose the ends of wide images
+balance_classes: true
 drop_path: 0.0
 augment:
   min_crop_scale: 0.4

@@ -1,11 +1,19 @@
+import numpy as np
 import pytest
+import timm
 import torch
+import transformers
+from PIL import Image
 
 from beit_adapt import load_model
+from beit_adapt.data.addresses import open_images
+from beit_adapt.data.pixels import centre_crop
+from finetune.balancing import BalancedOrder
 from finetune.settings import UnknownClassSettings
 from finetune.task import FinetuneTask
 from finetune.unknown_class import make_meshes
-from tests.support import cli, metrics, refusal, results, settings_for
+from finetune.validation import validate
+from tests.support import cli, metrics, noise, refusal, results, save, settings_for
 
 
 def test_a_mesh_is_a_grid_of_pieces_of_the_images():
@@ -59,3 +67,67 @@ def test_settings_that_would_do_something_else_are_refused(trainers, tmp_path):
 def test_the_size_of_a_phase_that_is_left_out_does_not_matter(trainers, tmp_path):
     cli(trainers["finetune"], "--high_resolution.size 7 --high_resolution.share 0 --train.steps 1 --out", tmp_path)
     assert load_model(tmp_path).config.image_size == (32, 32)
+
+
+def task_of(trainers, *flags):
+    task = FinetuneTask(settings_for(trainers["finetune"], *flags, "--out unused"), torch.device("cpu"))
+    task.begin(task.phases()[0])
+    return task
+
+
+def test_small_classes_are_repeated_within_a_bound():
+    labels = np.repeat([0, 1, 2, 3], [100, 60, 10, 1])
+    order = BalancedOrder(labels, seed=0)
+    assert np.bincount([labels[order[position]] for position in range(280)]).tolist() == [100, 60, 100, 20]
+
+
+def test_the_small_recipe_draws_a_rare_class_as_often(trainers, tmp_path):
+    for index in range(22):
+        save(noise(8, 8), tmp_path / ("good" if index < 20 else "scratched") / f"{index}.png")
+    task = task_of(trainers, "--config small --backbone beit_tiny --data", tmp_path)
+    assert sum(task.sample(position)["label"] for position in range(40)) == 20
+
+
+def test_a_class_that_is_never_found_shows_in_the_scores(classifier, trainers, tmp_path, capsys):
+    model = load_model(classifier)
+    common, rare = model.class_names[:2]
+    model.head.bias.data[0] = 1e4
+    for index in range(10):
+        save(noise(8, 8), tmp_path / (common if index else rare) / f"{index}.png")
+    with torch.no_grad():
+        found = validate(model, open_images(str(tmp_path)), settings_for(trainers["finetune"], "--out unused"))
+    assert (found["acc"], found["mean_class_acc"]) == (90, 50)
+    assert f"No image of {rare} is recognised" in capsys.readouterr().out
+
+
+def wide_images(folder):
+    """Red at the left end and blue at the right."""
+    pixels = np.zeros((32, 160, 3), np.uint8)
+    pixels[:, :40, 0] = pixels[:, -40:, 2] = 255
+    for name in ("a", "b"):
+        save(pixels, folder / name / "0.png")
+    return pixels
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_a_stretched_image_keeps_its_ends_and_is_mirrored_only_if_asked(mirror, trainers, tmp_path):
+    wide_images(tmp_path)
+    flags = f"--crop_ratio null --augment.min_crop_scale 1 --augment.rand_augment 0 --augment.mirror {mirror}"
+    task = task_of(trainers, flags, "--data", tmp_path)
+    lefts = {tuple(task.sample(position)["image"][:, 16, 0].tolist()) for position in range(30)}
+    assert lefts == ({(255, 0, 0), (0, 0, 255)} if mirror else {(255, 0, 0)})
+
+
+def test_a_model_that_stretches_does_so_in_other_libraries_too(trainers, tmp_path):
+    pixels = wide_images(tmp_path / "data")
+    cli(trainers["finetune"], "--crop_ratio null --train.steps 2 --data", tmp_path / "data", "--out", tmp_path / "run")
+    model = load_model(tmp_path / "run")
+    ours = model.normalize(centre_crop(torch.from_numpy(pixels).permute(2, 0, 1), (48, 48), None))
+    for library in ("timm", "transformers"):
+        cli("export", tmp_path / "run", "--format", library, "--out", tmp_path / library)
+        assert load_model(tmp_path / library).config.head.crop_ratio is None
+    stated = timm.data.resolve_model_data_config(timm.create_model(f"local-dir:{tmp_path / 'timm'}"))
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "transformers")
+    image = Image.fromarray(pixels)
+    for theirs in (timm.data.create_transform(**stated)(image), processor(image, return_tensors="pt").pixel_values[0]):
+        torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)

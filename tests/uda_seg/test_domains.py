@@ -81,6 +81,46 @@ def test_class_weights_average_one_over_pixels():
     assert class_weights(np.array([[90, 10, 55]]), 0.5) == pytest.approx([1 / 1.2, 3 / 1.2])
 
 
+def own_set(root, mask):
+    save(noise(*mask.shape), root / "images/a.png")
+    save(mask, root / "labels/a.png")
+    (root / "classes.txt").write_text("left\nright")
+    return root
+
+
+def halves(side):
+    return np.tile(np.arange(side) >= side // 2, (side, 1)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(("ignored_rows", "weight"), [(4, 1), (38, 17)])
+def test_sparse_labels_weigh_about_as_much_as_full_ones(ignored_rows, weight, trainers, tmp_path):
+    mask = halves(40)
+    mask[:ignored_rows] = 255
+    settings = settings_for(trainers["uda"], "--source", own_set(tmp_path, mask), "--out unused")
+    assert Domains(settings).class_weights == pytest.approx([weight] * 2)
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_mirroring_can_be_switched_off(mirror, trainers, tmp_path):
+    flags = f"--augment.mirror {mirror} --source_size 32 --out unused --source"
+    domains = Domains(settings_for(trainers["uda"], flags, own_set(tmp_path, halves(32))))
+    assert {int(domains.sample(position)["labels"][0, 0]) for position in range(30)} == {0, int(mirror)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        ("--source_size 32", "scaled by 0.2 and target images by 0.5"),
+        ("--source_size 40 --target_size 16", "shrunk 4.0 times"),
+        ("--source_size 160 --target_size 64", None),
+    ],
+)
+def test_a_doubtful_scale_is_named(flags, notice, trainers, tmp_path, capsys):
+    Domains(settings_for(trainers["uda"], flags, "--out unused --source", own_set(tmp_path, halves(160))))
+    said = capsys.readouterr().out
+    assert notice in said if notice else "Source images are" not in said
+
+
 def test_statistics_are_cached_until_files_change(world, tmp_path, monkeypatch):
     source = shutil.copytree(world / "scenes/dusk_val", tmp_path / "source")
     flags = "--method source_only --classes", world / "scenes/classes.txt", "--source", source, "--out unused"
