@@ -8,6 +8,7 @@ from beit_adapt.errors import UserError
 from beit_adapt.training.settings import BackboneRunSettings, TrainSettings
 
 MAX_MAGNITUDE = 10
+MIN_STEPS = 100
 
 
 @dataclass(kw_only=True)
@@ -63,6 +64,18 @@ class HighResolutionSettings:
 
 
 @dataclass(kw_only=True)
+class ClassifierTrainSettings(TrainSettings):
+    """Length, batch, optimiser and upkeep of the run."""
+
+    steps_per_class: Count | None = None
+    """The length where neither train.steps nor train.epochs is set. It comes to at least 100 steps."""
+
+    def total_steps(self, samples: int, classes: int = 1) -> int:
+        by_classes = max(MIN_STEPS, classes * self.steps_per_class) if self.steps_per_class else 0
+        return super().total_steps(samples) or by_classes
+
+
+@dataclass(kw_only=True)
 class FinetuneSettings(BackboneRunSettings):
     data: DataAddress
     """Shards, the URL of shards, or a folder with one sub-folder a class."""
@@ -81,8 +94,8 @@ class FinetuneSettings(BackboneRunSettings):
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     unknown: UnknownClassSettings = field(default_factory=UnknownClassSettings)
     high_resolution: HighResolutionSettings = field(default_factory=HighResolutionSettings)
-    train: TrainSettings = field(
-        default_factory=lambda: TrainSettings(
+    train: ClassifierTrainSettings = field(
+        default_factory=lambda: ClassifierTrainSettings(
             epochs=500, batch_size=1024, micro_batch_size=32, lr=4e-3, min_lr=1e-6, warmup=20 / 400, layer_decay=0.65
         )
     )

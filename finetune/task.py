@@ -27,8 +27,6 @@ from finetune.settings import FinetuneSettings
 from finetune.unknown_class import make_meshes
 from finetune.validation import validate
 
-FEW_DRAWS_PER_CLASS = 50
-
 
 class FinetuneTask(Task):
     replayable = True
@@ -45,8 +43,8 @@ class FinetuneTask(Task):
         say(f"{self.known:,} classes: {some(self.images.class_names)}.")
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = self._order()
-        if (draws := self.steps * self.train.batch_size) < max(self.samples, FEW_DRAWS_PER_CLASS * self.known):
-            say(f"This run draws only {draws:,} images, which is few for this set. It may need more --train.steps.")
+        if (draws := self.steps * self.train.batch_size) < self.samples:
+            say(f"This run draws only {draws:,} of the {self.samples:,} images. It may need more --train.steps.")
         self.val = None if settings.val is None else open_images(settings.val, "validation")
         if self.val is not None:
             self.scores_itself = is_trained_on(self.val, self.images)
@@ -61,6 +59,10 @@ class FinetuneTask(Task):
         self.erase = RandomErasing(augment.erasing, mode="pixel", device=device)
         mixes = augment.mixup or augment.cutmix
         self.mixup = Mixup(augment.mixup, augment.cutmix, label_smoothing=0, num_classes=self.known) if mixes else None
+
+    @property
+    def steps(self) -> int:
+        return self.settings.train.total_steps(self.samples, self.known)
 
     def _order(self) -> SampleOrder:
         if not self.settings.balance_classes:

@@ -15,7 +15,8 @@ unknown:
 high_resolution:
   size: null
 train:
-  steps: 100
+  epochs: null
+  steps_per_class: 3
   batch_size: 16
   micro_batch_size: 16
   lr: 4.0e-6  # faster, and the backbone forgets what lets it carry over to other domains

@@ -88,6 +88,17 @@ def test_the_small_recipe_draws_a_rare_class_as_often(trainers, tmp_path):
     assert sum(task.sample(position)["label"] for position in range(40)) == 20
 
 
+@pytest.mark.parametrize(
+    ("classes", "flags", "steps"),
+    [(5, "", 100), (40, "", 120), (40, "--train.steps 7", 7), (40, "--train.epochs 2", 5)],
+)
+def test_the_small_recipe_lengthens_with_the_classes(classes, flags, steps, tmp_path):
+    for index in range(classes):
+        save(noise(8, 8), tmp_path / f"{index}/0.png")
+    settings = settings_for("finetune --config small --backbone beit_tiny --out unused --data", tmp_path, flags)
+    assert FinetuneTask(settings, torch.device("cpu")).steps == steps
+
+
 def test_a_class_that_is_never_found_shows_in_the_scores(classifier, trainers, tmp_path, capsys):
     model = load_model(classifier)
     common, rare = model.class_names[:2]
