@@ -11,14 +11,16 @@ from typing import IO, Any
 import yaml
 
 from beit_adapt.errors import UserError
-from beit_adapt.files import RUN_RECORD_FILE, published, read_json
+from beit_adapt.files import RUN_RECORD_FILE, published, read_json, write_json
 from beit_adapt.models.folder import WEIGHTS_FILE
+from beit_adapt.training.fingerprints import fingerprint
 from beit_adapt.training.metrics_log import MetricsLog, flatten
 from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
 CONFIG_FILE = "config.yaml"
 RESULTS_FILE = "results.json"
+FINGERPRINTS_FILE = ".fingerprints.json"
 
 
 def _record_of(run: Path) -> Path:
@@ -44,17 +46,13 @@ def run_of(model: Path) -> Path:
     return real.parent if (real := model.resolve()).name == "model" else model
 
 
+def _paths_in(settings: dict[str, Any]) -> dict[str, Path]:
+    return {key: Path(value) for key, value in settings.items() if isinstance(value, str) and value.startswith("/")}
+
+
 def _links_followed(settings: dict[str, Any]) -> dict[str, Any]:
     """So that another name for the same data is no change, and a link that now points elsewhere is one."""
-    paths = {key: value for key, value in settings.items() if isinstance(value, str) and value.startswith("/")}
-    return settings | {key: str(Path(value).resolve()) for key, value in paths.items()}
-
-
-def _has_moved(before: object, now: object) -> bool:
-    """As data does that each job copies to its own scratch folder. Its identity is checked apart from this."""
-    if not (isinstance(before, str) and isinstance(now, str) and before.startswith("/")):
-        return False
-    return Path(before).name == Path(now).name and not os.path.lexists(before)
+    return settings | {key: str(path.resolve()) for key, path in _paths_in(settings).items()}
 
 
 class RunFolder:
@@ -68,14 +66,25 @@ class RunFolder:
         self.record = self.path / RUN_RECORD_FILE
         self.lock: IO[str] | None = None
 
+    def _fingerprints(self) -> dict[str, str]:
+        return {key: fingerprint(path) for key, path in _paths_in(self.settings).items() if key not in FREE_SETTINGS}
+
+    def _moved(self, before: dict[str, Any]) -> set[str]:
+        """Inputs that are gone from their old place and look the same in the new one, as on a job's scratch disk."""
+        gone = {key for key, path in _paths_in(before).items() if not os.path.lexists(path)}
+        if not (gone and self.states.steps() and (self.path / FINGERPRINTS_FILE).exists()):
+            return set()
+        earlier = read_json(self.path / FINGERPRINTS_FILE)
+        return {key for key, mark in self._fingerprints().items() if key in gone and earlier.get(key) == mark}
+
     def check(self) -> None:
         """Refuse a folder that holds something else, or progress made under other settings."""
         record = _record_of(self.path)
         if record.exists() and (self.states.steps() or (self.model / WEIGHTS_FILE).exists()):
             before, now = map(_links_followed, (stored_settings(self.path), flatten(self.settings)))
+            free = FREE_SETTINGS | self._moved(before)
             # A setting that the earlier start did not know came with a later release.
-            changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now.get(key)]
-            if changed := [key for key in changed if not _has_moved(before[key], now.get(key))]:
+            if changed := [key for key in before if key not in free and before[key] != now.get(key)]:
                 lines = "".join(f"\n  {key}: {before[key]} then, {now.get(key)} now" for key in changed)
                 raise UserError(
                     f"{self.path} holds a run with other settings:{lines}\n"
@@ -108,6 +117,7 @@ class RunFolder:
         for path, settings in ((self.record, _links_followed(self.settings)), (self.config, self.settings)):
             with published(path) as draft:
                 draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        write_json(self.path / FINGERPRINTS_FILE, self._fingerprints())
         self.states.folder.mkdir(exist_ok=True)
         if step is not None or not self.model.exists():  # a finished run whose states were deleted keeps its log
             self.log.rewind(step or 0)

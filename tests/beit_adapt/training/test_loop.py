@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from beit_adapt.data.downloading import download
 from beit_adapt.errors import Stopped, UserError
+from beit_adapt.files import read_json, write_json
 from beit_adapt.hardware import require_kernels
 from beit_adapt.processes import has_ended
 from beit_adapt.training import signals, states
@@ -32,10 +33,12 @@ from tests.support import (
     joined,
     last_state,
     metrics,
+    noise,
     refusal,
     relative_error,
     results,
     run_until,
+    save,
     settings_for,
     wait_until,
 )
@@ -148,18 +151,30 @@ def test_other_settings_other_data_and_other_files_are_refused(trainers, world, 
 
 
 def test_a_run_follows_data_that_has_moved(trainers, world, tmp_path, monkeypatch):
-    first, second, wrong = (tmp_path / job / "data" for job in ("job1", "job2", "job3"))
+    first, second, fewer, repainted = (tmp_path / f"job{number}/data" for number in range(4))
     command = [*trainers["finetune"], "--out", tmp_path / "run", "--data"]
     run_until(1, monkeypatch, command, shutil.copytree(world / "objects/day", first))
-    (shutil.copytree(first, wrong) / "car/0000.png").unlink()
+    max((shutil.copytree(first, fewer) / "car").iterdir()).unlink()
+    for image in shutil.copytree(first, repainted).glob("*/*.png"):
+        save(noise(8, 8), image)
     shutil.copytree(first, second)
     assert "other settings" in refusal(command, second)
     shutil.rmtree(first)
-    assert "other settings" in refusal(command, world / "objects/day")
-    assert "training data has changed" in refusal(command, wrong)
+    assert "other settings" in refusal(command, repainted)
+    assert "training data has changed" in refusal(command, fewer)
     cli(command, second)
     cli(trainers["finetune"], "--out", tmp_path / "unbroken")
     assert_identical(last_state(tmp_path / "run"), last_state(tmp_path / "unbroken"))
+
+
+def test_another_backbone_does_not_pass_as_one_that_has_moved(trainers, classifier, tmp_path, monkeypatch):
+    first, moved, other = (shutil.copytree(classifier / "model", tmp_path / name / "model") for name in "abc")
+    write_json(other / "config.json", read_json(other / "config.json") | {"mean": [0.1, 0.2, 0.3]})
+    command = [*trainers["finetune"], "--out", tmp_path / "run", "--backbone"]
+    run_until(1, monkeypatch, command, first)
+    shutil.rmtree(first)
+    assert "other settings" in refusal(command, other)
+    cli(command, moved)
 
 
 def test_the_advised_command_continues_a_run_that_was_renamed(trainers, tmp_path, monkeypatch):
