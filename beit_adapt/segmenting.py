@@ -65,21 +65,27 @@ def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window:
         strips = [strip[:, rows:] for strip in strips if strip.shape[1] > rows]
 
 
+def _rows_at(logits: Tensor, places: Tensor, width: int) -> Tensor:
+    """Rows of a new width, at rising fractional `places`. Those lie on the host, so that a GPU is not waited for."""
+    first, last = math.floor(places[0]), math.ceil(places[-1])
+    wide = resize(logits[None, :, first : last + 1], (last + 1 - first, width))[0]
+    offsets = (places - first).to(logits.device, non_blocking=True)
+    above, below = (wide.index_select(1, rows.long()) for rows in (offsets.floor(), offsets.ceil()))
+    return above.lerp_(below, offsets.frac().to(above.dtype)[:, None])
+
+
 def _resized(bands: Iterable[Tensor], height: int, size: Size) -> Iterator[Tensor]:
     """Bilinear resizing of (classes, `height`, width) logits that come in bands. It yields a few rows at a time."""
+    # For each new row that is still to come, where it lies among the old rows.
     places = ((torch.arange(size[0], dtype=torch.float64) + 0.5) * height / size[0] - 0.5).clamp(0, height - 1)
     bottom, last_row = 0, None
     for band in bands:
-        bottom += band.shape[1]
-        band = band if last_row is None else torch.cat([last_row, band], dim=1)
-        last_row, ready = band[:, -1:], places <= bottom - 1
-        together = max(1, LOGITS_AT_ONCE[band.device.type] // (len(band) * size[1]))
-        for some in sliced(places[ready] - (bottom - band.shape[1]), together):
-            first, last = math.floor(some[0]), math.ceil(some[-1])
-            wide = resize(band[None, :, first : last + 1], (last + 1 - first, size[1]))[0]
-            some = (some - first).to(band.device, non_blocking=True)
-            above, below = (wide.index_select(1, rows.long()) for rows in (some.floor(), some.ceil()))
-            yield above.lerp_(below, some.frac().to(above.dtype)[:, None])
+        held = band if last_row is None else torch.cat([last_row, band], dim=1)  # new rows lie between two bands too
+        bottom, last_row = bottom + band.shape[1], band[:, -1:]
+        ready = places <= bottom - 1
+        together = max(1, LOGITS_AT_ONCE[held.device.type] // (len(held) * size[1]))
+        for some in sliced(places[ready] - (bottom - held.shape[1]), together):
+            yield _rows_at(held, some, size[1])
         places = places[~ready]
 
 

@@ -84,7 +84,8 @@ class Cropper:
             return np.empty((0, 2), int)
         step = math.ceil(math.sqrt(math.prod(scaled) / SURVEYED_PIXELS))
         grid = math.ceil(scaled[0] / step), math.ceil(scaled[1] / step)
-        return (2 * np.argwhere(mask_in(Window(grid, 0, 0, *grid)) == wanted) + 1) * scaled // (2 * np.array(grid))
+        cells = np.argwhere(mask_in(Window(grid, 0, 0, *grid)) == wanted)
+        return (2 * cells + 1) * scaled // (2 * np.array(grid))  # their centres
 
     def _varied_window(self, scaled: Size, mask_in: MaskIn, places: np.ndarray) -> tuple[Window, Tensor, Tensor]:
         """Unless it is aimed, it is redrawn while one class covers most of it. With its mask and pixels per class."""

@@ -13,18 +13,25 @@ from beit_adapt.training.damage import DamageLog
 from uda_seg.class_file import find_coding, nearby_class_file, scored_coding, with_ignored
 from uda_seg.crops import Cropper
 from uda_seg.label_statistics import damage, mask_checksums, pixel_counts, require_scorable, unseen_classes
-from uda_seg.layouts import ImageSplit, LabelledSplit
+from uda_seg.layouts import ImageSplit, LabelledSplit, detect_layout
 from uda_seg.rare_classes import RareClassSampler, class_weights, sparsity_weight
 from uda_seg.scales import describe_scales, usual_scale
 from uda_seg.settings import AdaptationSettings
 
 
-def _has_validation_labels(target: ImageSplit) -> bool:
-    folders = [target.root / target.layout.images, target.root / target.layout.labels]
-    if pattern := target.layout.split_pattern:
-        return all(any(folder.glob(pattern.format(split="val").replace("[^/]+", "*"))) for folder in folders)
-    beside_training = ({path.name for path in (folder / target.part.parent).glob("*/")} for folder in folders)
-    return bool(target.part.parts) and "val" in map(kind_of, set.intersection(*beside_training))
+def _validation_set(settings: AdaptationSettings) -> LabelledSplit | None:
+    if settings.val is not None:
+        return LabelledSplit(settings.val, "val")
+    if settings.target is not None and (layout := detect_layout(settings.target)).split_pattern:
+        split = layout.split_pattern.format(split="val").replace("[^/]+", "*")
+        if all(any((settings.target / folder).glob(split)) for folder in (layout.images, layout.labels)):
+            return LabelledSplit(settings.target, "val")
+    return None
+
+
+def _has_own_validation_labels(target: ImageSplit) -> bool:
+    beside_training = (target.root / target.layout.labels / target.part.parent).glob("*/")
+    return bool(target.part.parts) and any(kind_of(folder.name) == "val" for folder in beside_training)
 
 
 def _describe(source: LabelledSplit, target: ImageSplit | None, val: LabelledSplit | None) -> None:
@@ -40,8 +47,7 @@ class Domains:
         self.source = source = LabelledSplit(settings.source, "train")
         self.given_target = target = None if settings.target is None else ImageSplit(settings.target, "train")
         self.target = None if settings.method == "source_only" else target
-        val = settings.val or (settings.target if target and _has_validation_labels(target) else None)
-        self.val = None if val is None else LabelledSplit(val, "val")
+        self.val = _validation_set(settings)
         _describe(source, self.target, self.val)
 
         labelled = filter(None, (source, self.val))
@@ -55,10 +61,12 @@ class Domains:
         DamageLog(settings.train.max_damaged_share).report(damage(source, self.source_coding, counts), len(source))
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)
         if self.val is not None:
-            self.val_coding = scored_coding(self.val, self.coding, self.class_file_checksum)
-            require_scorable(self.val, self.val.coding(self.val_coding))
-            scored = self.val.images
-            require_readable(lambda index: read_pixels(scored[index]), len(scored), map(file_stamp, scored))
+            self._score_on(self.val)
+        elif target and _has_own_validation_labels(target):
+            try:
+                self._score_on(LabelledSplit(target.root, "val"))
+            except UserError as cause:  # nobody asked for it, so it must not cost the run
+                say(f"The target's validation split is not scored: {cause}")
 
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
         seen = target or self.val or source
@@ -80,9 +88,17 @@ class Domains:
         is_own = not source.layout.ids
         sampler = RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=is_own)
         self.rare_classes = sampler if rare.enabled else None
-        self.class_weights = class_weights(counts, settings.class_balance) * (sparsity_weight(counts) if is_own else 1)
+        self.class_weights = class_weights(counts, settings.class_balance)
+        if is_own:
+            self.class_weights *= sparsity_weight(counts[counts[:, :-1].any(1)] if rare.enabled else counts)
         self.source_order = SampleOrder([len(source)], seed)
         self.target_order = SampleOrder([len(self.target or ())], seed, Stream.TARGET_ORDER)
+
+    def _score_on(self, val: LabelledSplit) -> None:
+        self.val_coding = scored_coding(val, self.coding, self.class_file_checksum)
+        require_scorable(val, val.coding(self.val_coding))
+        require_readable(lambda index: read_pixels(val.images[index]), len(val), map(file_stamp, val.images))
+        self.val = val
 
     def sample(self, position: int) -> dict[str, Tensor]:
         wanted, index, pixels = None, self.source_order[position], 0.0

@@ -13,7 +13,7 @@ IMAGE_PIXELS, IMAGE_AREA = 3000, 1280 * 720
 CROP_PIXELS = 1500
 # The paper's rule suits street scenes. With few classes it would show some images all the time, and others never.
 MAX_CLASS_CHANCE = 0.25
-MAX_RATE, NEGLECTED_RATE, RESTORED_RATE = 10, 0.05, 0.5  # of an image's draws, where 1 is an even share
+MAX_RATE, NEGLECTED_RATE, RESTORED_RATE = 10, 0.05, 0.5  # 1 is an image's even share of the draws
 MIN_SHARE = 1e-3  # caps the weight of a class that is all but absent
 USUAL_LABELLED_SHARE = 0.85
 
@@ -38,6 +38,7 @@ class RareClassSampler:
             self._bound(pixels.sum(1) > 0)
 
     def _bound(self, is_labelled: np.ndarray) -> None:
+        """Caps each class's chance, spreads what is cut off over all images, and restores those still neglected."""
         labelled, holders = is_labelled.sum(), np.array([len(images) for images in self.images.values()])
         chances = np.minimum(self.chances, np.minimum(MAX_CLASS_CHANCE, MAX_RATE * holders / labelled))
         spare = (self.chances - chances).sum()
@@ -65,5 +66,8 @@ def class_weights(counts: np.ndarray, balance: float) -> np.ndarray:
 
 
 def sparsity_weight(counts: np.ndarray) -> float:
-    """The loss is a mean over all pixels, so sparse labels such as scribbles would drown in dense pseudo-labels."""
+    """The loss is a mean over all pixels, so sparse labels such as scribbles would drown in dense pseudo-labels.
+
+    `counts` are of the masks that get drawn.
+    """
     return max(1.0, USUAL_LABELLED_SHARE * counts.sum() / counts[:, :-1].sum())

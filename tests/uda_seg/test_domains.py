@@ -97,6 +97,8 @@ def test_sparse_labels_weigh_about_as_much_as_full_ones(ignored_rows, weight, tr
     mask = halves(40)
     mask[:ignored_rows] = 255
     settings = settings_for(trainers["uda"], "--source", own_set(tmp_path, mask), "--out unused")
+    save(noise(40, 40), tmp_path / "images/never_drawn.png")
+    save(np.full_like(mask, 255), tmp_path / "labels/never_drawn.png")
     assert Domains(settings).class_weights == pytest.approx([weight] * 2)
 
 
@@ -299,8 +301,8 @@ def test_own_data_may_have_splits(trainers, tmp_path, capsys):
     assert "1 of the 1 images that are scored are also adapted to" in capsys.readouterr().out
     without_val = settings_for(trainers["uda"], flags, "--val null")
     assert Domains(without_val).val.names == ["val/c.png"]
-    shutil.rmtree(tmp_path / "own/labels/val")
-    assert Domains(without_val).val is None
+    (tmp_path / "own/labels/val/c.png").unlink()
+    assert Domains(without_val).val is None and "not scored: 1 of 1 images" in capsys.readouterr().out
     for root in (tmp_path / "own", tmp_path / "own/images/val"):
         with pytest.raises(UserError, match="no 'test' split"):
             ImageSplit(root, "test")
