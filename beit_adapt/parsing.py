@@ -18,7 +18,7 @@ from beit_adapt.checks import resolve_settings
 from beit_adapt.errors import UserError
 
 INCLUDE = "__include__"
-LENGTHS = ("train.steps", "train.epochs")
+LENGTHS = ("train.steps", "train.epochs", "train.steps_per_class")
 
 
 def shipped_recipes(stage: str) -> dict[str, Path]:
@@ -64,15 +64,16 @@ def _keys_in(path: Path, groups: Collection[str], prefix: str = "", within: Coll
         given += [key] * (not value.tag.endswith(":null"))
     if not seen:
         raise UserError(f"--config: {path} holds no settings.")
-    if set(LENGTHS) <= set(given):
-        raise UserError(f"{path} sets both {' and '.join(LENGTHS)}. Remove one, or make it null.")
+    if len(lengths := [key for key in LENGTHS if key in given]) > 1:
+        raise UserError(f"{path} sets both {lengths[0]} and {lengths[1]}. Remove one, or make it null.")
     return included + given
 
 
 def _keep_later_length(train: Any, keys: list[str]) -> None:
-    if train.steps is not None and train.epochs is not None:
-        later = next((key for key in reversed(keys) if key in LENGTHS), "train.steps")
-        train.steps, train.epochs = (train.steps, None) if later == "train.steps" else (None, train.epochs)
+    lengths = [key for key in LENGTHS if getattr(train, key.removeprefix("train."), None) is not None]
+    later = next((key for key in [*reversed(keys), *lengths] if key in lengths), None)
+    for key in set(lengths) - {later}:
+        setattr(train, key.removeprefix("train."), None)
 
 
 def _find_config(name: str, recipes: dict[str, Path]) -> Path:

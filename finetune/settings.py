@@ -68,7 +68,7 @@ class ClassifierTrainSettings(TrainSettings):
     """Length, batch, optimiser and upkeep of the run."""
 
     steps_per_class: Count | None = None
-    """The length where neither train.steps nor train.epochs is set. It comes to at least 100 steps."""
+    """In place of train.steps or train.epochs, if set later. It comes to at least 100 steps."""
 
     def total_steps(self, samples: int, classes: int = 1) -> int:
         by_classes = max(MIN_STEPS, classes * self.steps_per_class) if self.steps_per_class else 0

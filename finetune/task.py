@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from timm.data import Mixup, create_transform
@@ -14,7 +13,6 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch
-from beit_adapt.data.order import SampleOrder
 from beit_adapt.errors import UserError, some
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig
 from beit_adapt.models.folder import Weights
@@ -22,7 +20,7 @@ from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size, with_own_tables
 from beit_adapt.training.start import train
 from beit_adapt.training.task import Pass, Phase, Results, Task
-from finetune.balancing import BalancedOrder
+from finetune.balancing import balanced_order
 from finetune.settings import FinetuneSettings
 from finetune.unknown_class import make_meshes
 from finetune.validation import validate
@@ -42,7 +40,8 @@ class FinetuneTask(Task):
             raise UserError(f"--data: {settings.data} has only the class '{self.images.class_names[0]}'.")
         say(f"{self.known:,} classes: {some(self.images.class_names)}.")
         self.samples, self.data_identity = len(self.images), self.images.identity
-        self.order = self._order()
+        seed = settings.train.seed
+        self.order = balanced_order(self.images, seed) if settings.balance_classes else self.images.order(seed)
         if (draws := self.steps * self.train.batch_size) < self.samples:
             say(f"This run draws only {draws:,} of the {self.samples:,} images. It may need more --train.steps.")
         self.val = None if settings.val is None else open_images(settings.val, "validation")
@@ -63,11 +62,6 @@ class FinetuneTask(Task):
     @property
     def steps(self) -> int:
         return self.settings.train.total_steps(self.samples, self.known)
-
-    def _order(self) -> SampleOrder:
-        if not self.settings.balance_classes:
-            return self.images.order(self.train.seed)
-        return BalancedOrder(np.fromiter(map(self.images.label, range(self.samples)), int), self.train.seed)
 
     def _config(self, start: ModelConfig, size: int, crop_ratio: float | None) -> ModelConfig:
         settings = self.settings
@@ -94,8 +88,8 @@ class FinetuneTask(Task):
         high, augment = self.settings.high_resolution, self.settings.augment
         if high.size is not None and phase.train is not self.train:
             low = Weights(self.model.config, self.model.cpu().state_dict())
-            config = self._config(low.config, high.size, self.settings.crop_ratio and high.crop_ratio)
-            self.model = transfer(low, config, self.settings.drop_path)
+            crop_ratio = None if self.settings.crop_ratio is None else high.crop_ratio
+            self.model = transfer(low, self._config(low.config, high.size, crop_ratio), self.settings.drop_path)
         self.transform = create_transform(
             self.model.config.image_size,
             is_training=True,

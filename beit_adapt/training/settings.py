@@ -80,7 +80,7 @@ class TrainSettings:
     """Stop when more than this share of the training images, rounded up, cannot be read."""
 
     def check(self) -> None:
-        if not self.total_steps(samples=1):
+        if self.total_steps(samples=1) == 0:  # no length is set
             raise UserError("Set --train.steps or --train.epochs.")
         self.micro_batch_size = min(self.micro_batch_size, self.batch_size)
         self.micro_batches_per_rank(1)

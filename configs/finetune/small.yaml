@@ -15,7 +15,6 @@ unknown:
 high_resolution:
   size: null
 train:
-  epochs: null
   steps_per_class: 3
   batch_size: 16
   micro_batch_size: 16

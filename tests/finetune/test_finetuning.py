@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import timm
@@ -8,7 +10,7 @@ from PIL import Image
 from beit_adapt import load_model
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.pixels import centre_crop
-from finetune.balancing import BalancedOrder
+from finetune.balancing import BalancedOrder, balanced_order
 from finetune.settings import UnknownClassSettings
 from finetune.task import FinetuneTask
 from finetune.unknown_class import make_meshes
@@ -81,6 +83,11 @@ def test_small_classes_are_repeated_within_a_bound():
     assert np.bincount([labels[order[position]] for position in range(280)]).tolist() == [100, 60, 100, 20]
 
 
+def test_balancing_downloads_no_shard():
+    images = Mock(address="https://example.org/shards")
+    assert balanced_order(images, seed=0) is images.order.return_value and not images.label.called
+
+
 def test_the_small_recipe_draws_a_rare_class_as_often(trainers, tmp_path):
     for index in range(22):
         save(noise(8, 8), tmp_path / ("good" if index < 20 else "scratched") / f"{index}.png")
@@ -90,7 +97,13 @@ def test_the_small_recipe_draws_a_rare_class_as_often(trainers, tmp_path):
 
 @pytest.mark.parametrize(
     ("classes", "flags", "steps"),
-    [(5, "", 100), (40, "", 120), (40, "--train.steps 7", 7), (40, "--train.epochs 2", 5)],
+    [
+        (5, "", 100),
+        (40, "", 120),
+        (40, "--train.steps 7", 7),
+        (40, "--train.epochs 2", 5),
+        (40, "--config tiny --train.steps_per_class 4", 160),
+    ],
 )
 def test_the_small_recipe_lengthens_with_the_classes(classes, flags, steps, tmp_path):
     for index in range(classes):
