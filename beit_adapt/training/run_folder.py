@@ -121,7 +121,7 @@ class RunFolder:
         self.states.folder.mkdir(exist_ok=True)
         if step is not None or not self.model.exists():  # a finished run whose states were deleted keeps its log
             self.log.rewind(step or 0)
-        if not self.model.exists():
+        if step is None and not self.model.exists():
             self.results.unlink(missing_ok=True)
         return step
 

@@ -185,6 +185,12 @@ def test_the_advised_command_continues_a_run_that_was_renamed(trainers, tmp_path
     assert results(renamed)["steps"] == 6 and not (tmp_path / "first").exists()
 
 
+def test_scores_outlast_a_model_that_was_taken_away(segmenter, trainers, tmp_path):
+    run = shutil.copytree(segmenter, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    cli(trainers["uda"], "--out", run)
+    assert results(run)["miou"] == results(segmenter)["miou"]
+
+
 def test_a_run_that_starts_anew_has_no_results(trainers, tmp_path, monkeypatch):
     cli(trainers["pretrain"], "--out", tmp_path)
     for name in ("state", "model"):
