@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice, pairwise
 
+import numpy as np
 import torch
 from more_itertools import sliced
 from torch import Tensor
@@ -65,11 +66,11 @@ def sliding_logits(logits_of: Callable[[Tensor], Tensor], image: Tensor, window:
         strips = [strip[:, rows:] for strip in strips if strip.shape[1] > rows]
 
 
-def _rows_at(logits: Tensor, places: Tensor, width: int) -> Tensor:
+def _rows_at(logits: Tensor, places: np.ndarray, width: int) -> Tensor:
     """Rows of a new width, at rising fractional `places`. Those lie on the host, so that a GPU is not waited for."""
     first, last = math.floor(places[0]), math.ceil(places[-1])
     wide = resize(logits[None, :, first : last + 1], (last + 1 - first, width))[0]
-    offsets = (places - first).to(logits.device, non_blocking=True)
+    offsets = torch.from_numpy(places - first).to(logits.device, non_blocking=True)
     above, below = (wide.index_select(1, rows.long()) for rows in (offsets.floor(), offsets.ceil()))
     return above.lerp_(below, offsets.frac().to(above.dtype)[:, None])
 
@@ -77,15 +78,16 @@ def _rows_at(logits: Tensor, places: Tensor, width: int) -> Tensor:
 def _resized(bands: Iterable[Tensor], height: int, size: Size) -> Iterator[Tensor]:
     """Bilinear resizing of (classes, `height`, width) logits that come in bands. It yields a few rows at a time."""
     # For each new row that is still to come, where it lies among the old rows.
-    places = ((torch.arange(size[0], dtype=torch.float64) + 0.5) * height / size[0] - 0.5).clamp(0, height - 1)
+    places = ((np.arange(size[0]) + 0.5) * height / size[0] - 0.5).clip(0, height - 1)
     bottom, last_row = 0, None
     for band in bands:
         held = band if last_row is None else torch.cat([last_row, band], dim=1)  # new rows lie between two bands too
         bottom, last_row = bottom + band.shape[1], band[:, -1:]
         ready = places <= bottom - 1
         together = max(1, LOGITS_AT_ONCE[held.device.type] // (len(held) * size[1]))
-        for some in sliced(places[ready] - (bottom - held.shape[1]), together):
-            yield _rows_at(held, some, size[1])
+        within = places[ready] - (bottom - held.shape[1])
+        for first in range(0, len(within), together):
+            yield _rows_at(held, within[first : first + together], size[1])
         places = places[~ready]
 
 
