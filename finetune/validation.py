@@ -4,7 +4,6 @@ from statistics import fmean
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 from beit_adapt import ranks
@@ -31,27 +30,28 @@ def validate(model: Classifier, images: ImageSet, settings: FinetuneSettings) ->
         image = centre_crop(images.pixels(index), model.config.image_size, model.head_config.crop_ratio)
         return {"image": image, "label": labels[images.label(index)], "index": index}
 
-    hits = torch.zeros(3, dtype=torch.int64, device=device)
-    by_class = torch.zeros(known, 2, dtype=torch.int64, device=device)  # hits and images
+    # For each class: top-1 hits, top-5 hits, finite outputs, and images.
+    tallies = torch.zeros(known, 4, dtype=torch.int64, device=device)
     real_scores: list[float] = []
     mesh_scores: list[float] = []
     size, workers = settings.train.micro_batch_size, pick_workers(settings.train.workers, device)
     for batch in evaluation_batches(sample, len(images), size, workers, device, "Evaluating"):
         logits = model(batch["image"]).float()
         ranked = logits[:, :known].topk(min(5, known)).indices == batch["label"][:, None]
-        hits += torch.stack([ranked[:, 0].sum(), ranked.sum(), logits.isfinite().all(1).sum()])
-        by_class.index_add_(0, batch["label"], F.pad(ranked[:, :1].long(), (0, 1), value=1))
+        marks = [ranked[:, 0], ranked.any(1), logits.isfinite().all(1), torch.ones_like(ranked[:, 0])]
+        tallies.index_add_(0, batch["label"], torch.stack(marks, dim=1).long())
         if model.head_config.unknown_class and (first := int(batch["index"][0])) < MAX_MESHES:
             seed_all(0, Stream.EVALUATION, first, device=device)
             meshes = make_meshes(as_float(batch["image"]), len(logits), settings.unknown)
             real_scores += logits.log_softmax(1)[:, known].tolist()
             mesh_scores += model(meshes).float().log_softmax(1)[:, known].tolist()
 
-    top1, top5, finite = (100 * count / len(images) for count in ranks.total(hits).tolist())
+    tallies = ranks.total(tallies).cpu()
+    top1, top5, finite, _ = (100 * count / len(images) for count in tallies.sum(0).tolist())
     require_finite(finite == 100)
     results: Results = {"split": images.address, "images": len(images), "acc": top1, "top5": top5}
-    tallies = zip(model.class_names, ranks.total(by_class).tolist(), strict=True)
-    recalls = {name: 100 * found / count for name, (found, count) in tallies if count}
+    by_class = zip(model.class_names, tallies.tolist(), strict=True)
+    recalls = {name: 100 * found / count for name, (found, *_, count) in by_class if count}
     results["mean_class_acc"] = fmean(recalls.values())
     if missed := [name for name, recall in recalls.items() if not recall]:
         say(f"No image of {some(missed)} is recognised.")

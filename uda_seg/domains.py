@@ -86,8 +86,9 @@ class Domains:
 
         rare, seed = settings.rare_classes, settings.train.seed
         is_own = not source.layout.ids
-        sampler = RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=is_own)
-        self.rare_classes = sampler if rare.enabled else None
+        self.rare_classes = (
+            RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=is_own) if rare.enabled else None
+        )
         self.class_weights = class_weights(counts, settings.class_balance)
         if is_own:
             self.class_weights *= sparsity_weight(counts[counts[:, :-1].any(1)] if rare.enabled else counts)

@@ -36,6 +36,7 @@ class RareClassSampler:
         self.plain_chances = np.zeros(len(counts))  # that an image is drawn for no class's sake
         if bounded:
             self._bound(pixels.sum(1) > 0)
+        self.plain_share = self.plain_chances.sum()
 
     def _bound(self, is_labelled: np.ndarray) -> None:
         """Caps each class's chance, spreads what is cut off over all images, and restores those still neglected."""
@@ -51,9 +52,8 @@ class RareClassSampler:
 
     def draw(self) -> tuple[int | None, int]:
         """A class, if the crop is to hold one, and an image. From numpy's global generator."""
-        plain = self.plain_chances.sum()
-        if (turn := np.random.choice(len(self.classes) + 1, p=[*self.chances, plain])) == len(self.classes):
-            return None, int(np.random.choice(len(self.plain_chances), p=self.plain_chances / plain))
+        if (turn := np.random.choice(len(self.classes) + 1, p=[*self.chances, self.plain_share])) == len(self.classes):
+            return None, int(np.random.choice(len(self.plain_chances), p=self.plain_chances / self.plain_share))
         wanted = int(self.classes[turn])
         return wanted, int(np.random.choice(self.images[wanted]))
 

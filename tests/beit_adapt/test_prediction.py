@@ -73,6 +73,7 @@ def test_a_tall_images_logits_are_never_all_held(monkeypatch):
 @pytest.mark.parametrize("inference", ["whole", "sliding"])
 @pytest.mark.parametrize("size", [(1052, 1914), (767, 1023), (33, 47), (200, 90)])
 def test_masks_line_up_with_the_upright_image(size, inference, tmp_path, monkeypatch):
+    monkeypatch.setitem(segmenting.LOGITS_AT_ONCE, "cpu", 1_600_000)
     head = SegmentHeadConfig(channels=4, shorter_side=120, inference=inference)
     model = ByColour(ModelConfig(ARCHITECTURES["beit_tiny"], (128, 96), head, ("r", "g", "b")))
     truth = np.zeros(size, np.uint8)
