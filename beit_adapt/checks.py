@@ -1,6 +1,7 @@
 """Types for settings that carry their own check, so that a wrong value is named before any heavy work."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -43,9 +44,14 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not looks_local
 
 
+def at_home(path: str | Path) -> Path:
+    """`Path.expanduser` would raise on a name such as ~draft, which is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _existing(path: Path) -> Path:
     """A link keeps its own name and place, since a store such as git-annex or a hub's cache gives files others."""
-    path = path.expanduser()
+    path = at_home(path)
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
@@ -58,7 +64,7 @@ def _file(path: Path) -> Path:
 
 
 def _output(path: Path) -> Path:
-    path = path.expanduser().resolve()
+    path = at_home(path).resolve()
     nearest = next(parent for parent in (path, *path.parents) if parent.exists())
     if not nearest.is_dir():
         raise ValueError(f"{nearest} is a file, but a folder is needed")
@@ -77,7 +83,7 @@ def _results_folder(path: Path) -> Path:
 def _model(name: str) -> str:
     if name in ARCHITECTURES:
         return name
-    if Path(name).expanduser().exists():
+    if at_home(name).exists():
         return str(_existing(Path(name)))
     if is_hub_name(name):
         return name

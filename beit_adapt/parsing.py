@@ -14,10 +14,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 import jsonargparse
 import yaml
 
-from beit_adapt.checks import resolve_settings
+from beit_adapt.checks import at_home, resolve_settings
 from beit_adapt.errors import UserError
 
 INCLUDE = "__include__"
+MAX_DEPTH = 8  # an anchor can hold itself
 LENGTHS = ("train.steps", "train.epochs", "train.steps_per_class")
 
 
@@ -32,6 +33,8 @@ def _entries(node: yaml.Node | None, path: Path, prefix: str = "") -> Iterator[t
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise UserError(f"{path}, line {key.start_mark.line + 1}: expected 'name: value'.")
+            if prefix.count(".") > MAX_DEPTH:
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: no setting is nested this deep.")
             yield prefix + key.value, value, key.start_mark.line + 1
             yield from _entries(value, path, prefix if key.value == "<<" else f"{prefix}{key.value}.")
 
@@ -57,7 +60,7 @@ def _keys_in(path: Path, groups: Collection[str], prefix: str = "", within: Coll
             raise UserError(f"{where}: '{key}' is empty. Give it a value, or null.")
         if key.endswith(INCLUDE):
             names = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            for other in ((path.parent / Path(str(name.value)).expanduser()).resolve() for name in names):
+            for other in ((path.parent / at_home(str(name.value))).resolve() for name in names):
                 if other.is_file() and other not in within:  # jsonargparse names the rest
                     included += _keys_in(other, groups, key.removesuffix(INCLUDE), [*within, other])
         seen[key] = line

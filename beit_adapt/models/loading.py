@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from beit_adapt.checks import is_hub_name
+from beit_adapt.checks import at_home, is_hub_name
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, ViTConfig
 from beit_adapt.models.folder import Weights, find_folder, load_strictly, read_folder
@@ -35,7 +35,7 @@ def open_weights(name: str) -> Weights:
         shape = ARCHITECTURES[name]
         side = shape.grid[0] * shape.patch_size if isinstance(shape, ViTConfig) else 224
         return Weights(ModelConfig(shape, (side, side)), None)
-    path = Path(name).expanduser()
+    path = at_home(name)
     if not path.exists():
         if not is_hub_name(name):
             raise UserError(f"{name} does not exist.")
