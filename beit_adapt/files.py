@@ -97,7 +97,7 @@ def filled(folder: Path) -> Iterator[Path]:
         draft.mkdir()
         yield draft
     if contents != folder:
-        for entry in sorted(contents.iterdir()):  # _info.json comes first, and shows up any missing shard
+        for entry in sorted(contents.iterdir()):
             entry.replace(folder / entry.name)
         contents.rmdir()
 
@@ -113,7 +113,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def require_empty(folder: Path) -> None:
-    if folder.exists() and any(entry.name != f".partial-{CONTENTS}" for entry in folder.iterdir()):
+    if folder.exists() and any(not entry.name.startswith(".partial-") for entry in folder.iterdir()):
         raise UserError(f"--out: {folder} is not empty, and nothing is overwritten. Choose another folder.")
 
 

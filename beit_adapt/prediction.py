@@ -14,6 +14,7 @@ from beit_adapt.data.images import find_images
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
+from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import DamagedImage, UserError, require_finite, some
 from beit_adapt.files import aliases, published, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
@@ -118,6 +119,7 @@ def run(settings: PredictSettings) -> None:
     if (images / "images").is_dir() and (images / "labels").is_dir():
         images = images / "images"
     root, names = (images, find_images(images)) if images.is_dir() else (images.parent, [images.name])
+    spot_check(root, without_masks(names) or names)
     model = load_model(str(settings.model))
     with inferring(model, settings.precision):
         if isinstance(model, Classifier):

@@ -19,7 +19,9 @@ class DemoSettings:
 class ShardSettings:
     images: Existing
     out: Output
-    """A new or empty folder for the shards."""
+    """A new or empty folder for the shards. The same command again continues a stopped one."""
+    shorter_side: Count | None = None
+    """Shrink larger images to this, so that they load faster. Default: each file is stored as it is."""
     samples_per_shard: Count = 1250
     """1,250 cuts ImageNet into 1,025 shards."""
     seed: Whole = 0

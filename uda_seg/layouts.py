@@ -10,6 +10,7 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.images import files_below, find_images, is_image, opened, stem_of
 from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.splits import kind_of, split_folder
+from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import aliases
 from beit_adapt.models.architectures import Size
@@ -105,6 +106,7 @@ class ImageSplit:
             raise UserError(f"{root} is laid out like {self.layout.name}, but has no images for a '{split}' split.")
         if self.layout in (OWN, OWN_RGB) and not (root / self.layout.labels).is_dir():
             _mention_other_images(root, self.layout)
+        spot_check(folder, self.names)
         self.images = [root / self.layout.images / name for name in self.names]
 
     def names_in(self, folder: Path, ending: str) -> list[str]:

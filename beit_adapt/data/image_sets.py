@@ -16,6 +16,7 @@ from beit_adapt.data.loader import read_all
 from beit_adapt.data.mask_names import refuse_masks
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.pixels import read_pixels
+from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
@@ -115,6 +116,7 @@ class FolderImages(ImageSet):
         self.root, self.address = root, str(root)
         names = find_images(root)
         refuse_masks(root, names)
+        spot_check(root, names)
         folders = [class_folder(name) for name in names]
         classes = sorted(set(folders) - {""})
         self.class_names = tuple(sorted(classes, key=int) if all(map(str.isdecimal, classes)) else classes)

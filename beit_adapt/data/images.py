@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageStat
 from PIL.ImageFile import ImageFile
 from torch import Tensor
 
@@ -25,6 +25,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 BIT_DEPTHS = (8, 10, 12, 16, 32)
+MIN_CLEAR_SHARE, LIGHT_INK = 0.01, 230
 UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
 
@@ -60,6 +61,8 @@ def find_images(root: Path) -> list[str]:
     found, unread = list(filter(is_image, names)), [name for name in names if name.lower().endswith(UNREAD_SUFFIXES)]
     if unread:
         say(f"These images in {root} are left out until they are converted to JPEG or PNG: {some(sorted(unread), 3)}.")
+    if archives := [name for name in names if name.lower().endswith(".tar")]:
+        say(f"These archives in {root} are left out: {some(sorted(archives), 3)}. Shards need a folder to themselves.")
     if not found:
         raise UserError(f"{root} holds no images (files ending in {', '.join(SUFFIXES)}).")
     return sorted(found)
@@ -107,7 +110,7 @@ def upright_size(path: Path) -> tuple[int, int]:
         return (image.width, image.height) if sideways else (image.height, image.width)
 
 
-def _eight_bits(pixels: np.ndarray) -> np.ndarray:
+def eight_bits(pixels: np.ndarray) -> np.ndarray:
     """Cameras store 10 or 12 bits in 16 without scaling them, and the top byte of those is black."""
     brightest = int(pixels.max())
     depth = next(depth for depth in BIT_DEPTHS if brightest < 1 << depth)
@@ -117,6 +120,20 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
 def is_cut_to_top_byte(image: Image.Image) -> bool:
     """Pillow keeps 16 bits only for plain grey. Ask before the image is decoded."""
     return isinstance(image, ImageFile) and bool(re.search(r"(RGB[AX]?|LA);16[BLN]|'RGB', 65535", str(image.tile)))
+
+
+def _on_backdrop(image: Image.Image) -> Image.Image:
+    """A drawing or cut-out as a viewer shows it. Where clear pixels hide a picture, alpha is depth or a mask."""
+    layers = image.convert("RGBA")
+    colours, alpha = layers.convert("RGB"), layers.getchannel("A")
+    clear = alpha.point(lambda value: 255 * (value == 0))
+    hidden = ImageStat.Stat(colours, clear)
+    if hidden.count[0] < MIN_CLEAR_SHARE * image.width * image.height or any(
+        low < high for low, high in hidden.extrema
+    ):
+        return colours
+    is_light = ImageStat.Stat(colours.convert("L"), alpha).mean[0] > LIGHT_INK
+    return Image.composite(colours, Image.new("RGB", image.size, "black" if is_light else "white"), alpha)
 
 
 def as_shown(image: Image.Image) -> Image.Image:
@@ -130,8 +147,11 @@ def as_shown(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # convert() would clip 16 bits rather than scale them
-        return Image.fromarray(_eight_bits(np.asarray(image))).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return Image.fromarray(eight_bits(np.asarray(image))).convert("RGB")
+    if image.mode == "RGB":
+        return image
+    # In a TIFF, a fourth band is as often infrared.
+    return _on_backdrop(image) if image.has_transparency_data and image.format != "TIFF" else image.convert("RGB")
 
 
 def read_image(source: Path | bytes, name: object = None) -> Image.Image:

@@ -15,12 +15,13 @@ from filelock import FileLock, Timeout
 from beit_adapt import ranks
 from beit_adapt.console import duration, warn
 from beit_adapt.data.downloading import download
+from beit_adapt.data.order import SHARD_WINDOW, SampleOrder
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
 from beit_adapt.errors import UserError
 from beit_adapt.files import cache_folder, checksum, digest, file_stamp, published
 
-DEFAULT_CACHE_GB = 200
+CACHE_VARIABLE, DEFAULT_CACHE_GB = "BEIT_ADAPT_SHARD_CACHE_GB", 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds
 # A node's loaders take turns at a shard. This wait and then the tries must end before the other ranks stop waiting.
 TURN_SECONDS = ranks.TIMEOUT.total_seconds() / 2
@@ -41,7 +42,7 @@ class RemoteShards(Shards):
         if odd := [name for name in listed["filenames"] if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]:
             raise UserError(f"{INFO_FILE} lists {odd[0]!r}. Shard names hold only letters, digits, '.', '_' and '-'.")
         super().__init__(url, listed["filenames"], listed["shard_lengths"])
-        self.checksums = listed.get("shard_checksums")
+        self.checksums, self.sizes = listed.get("shard_checksums"), listed.get("shard_bytes", ())
         self.describe(info, 0, self.checksums)
 
     def _download(self, name: str, file: BinaryIO) -> None:
@@ -83,6 +84,16 @@ class RemoteShards(Shards):
                 self.keep_index(shard, index_tar(path, name))
             return path.open("rb", buffering=0)
 
+    def order(self, seed: int) -> SampleOrder:
+        """With less room than the window needs, nearly every sample would fetch a whole shard."""
+        window = sum(self.sizes) * min(1, SHARD_WINDOW / len(self.names))
+        if len(self.names) > 1 and window > _cache_bytes():
+            raise UserError(
+                f"Training reads {window / 1e9:.3g} GB of the shards in {self.address} at a time, which is more than "
+                f"the cache holds. Raise ${CACHE_VARIABLE}, or download the shards and give that folder."
+            )
+        return super().order(seed)
+
     def needs_whole_shuffle(self, mixed: bool | None) -> bool:
         if mixed is False:
             raise UserError(
@@ -98,12 +109,18 @@ class RemoteShards(Shards):
         return [self.url, self.identity]
 
 
+def _cache_bytes() -> float:
+    try:
+        return float(os.environ.get(CACHE_VARIABLE) or DEFAULT_CACHE_GB) * 1e9
+    except ValueError:
+        raise UserError(f"${CACHE_VARIABLE} must be a plain number of gigabytes.") from None
+
+
 def _make_room(cache: Path) -> None:
     """Drop the oldest shards. The window moves on, so those are the ones that training has left behind."""
-    budget = float(os.environ.get("BEIT_ADAPT_SHARD_CACHE_GB", DEFAULT_CACHE_GB)) * 1e9
     with FileLock(cache / "pruning.lock"):
         stamps = sorted((file_stamp(path) for path in cache.glob("[!.]*.tar")), key=lambda stamp: -stamp[2])
         for (name, _, _), kept in zip(stamps, accumulate(size for _, size, _ in stamps), strict=True):
-            if kept > budget:
+            if kept > _cache_bytes():
                 with suppress(Timeout), FileLock(Path(name).with_suffix(".lock"), timeout=0):
                     Path(name).unlink()

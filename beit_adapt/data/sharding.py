@@ -1,78 +1,129 @@
 """`beit-adapt shard`: an image folder to shuffled webdataset shards, in the layout of timm's ImageNet."""
 
+import io
 import json
+import shutil
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from more_itertools import sliced
+from more_itertools import flatten, sliced
 from webdataset import TarWriter
 
-from beit_adapt.console import Progress, say
+from beit_adapt.console import say
 from beit_adapt.data.image_sets import NO_LABEL, FolderImages
 from beit_adapt.data.images import opened
 from beit_adapt.data.loader import read_all
+from beit_adapt.data.pixels import resize_pixels, to_image
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.data.splits import split_folder
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
-from beit_adapt.files import checksum, filled, require_empty, write_json
+from beit_adapt.files import checksum, digest, file_stamp, published, read_json, require_empty, write_json
 from beit_adapt.settings import ShardSettings
 
+DRAFTS = ".partial-shards"  # finished shards wait here for the rest, so that a stopped command can continue
+JPEG_QUALITY = 95
 
-def _readable(images: FolderImages) -> list[int]:
-    """Each is decoded, since the header does not show that a file is cut short."""
 
-    def fault(index: int) -> str | None:
+class _Content(NamedTuple):
+    suffix: str
+    shrunk: bytes | None
+    """None where the file is stored as it is."""
+
+
+class _SplitWriter:
+    """`labels` takes the folder's class numbers to those that are written."""
+
+    def __init__(self, images: FolderImages, labels: dict[int, int], settings: ShardSettings) -> None:
+        self.images, self.labels, self.settings = images, labels, settings
+
+    def _label(self, index: int) -> int:
+        return self.labels.get(self.images.label_or_none(index), NO_LABEL)
+
+    def _content(self, index: int) -> _Content | DamagedImage:
+        """Each image is decoded, since its header does not show that it is cut short."""
         try:
-            images.pixels(index)
+            pixels, path = self.images.pixels(index), self.images.source(index)
         except ImageOutOfReach:
             raise
         except DamagedImage as damage:
-            return str(damage)
-        return None
+            return damage
+        _, height, width = pixels.shape
+        if (scale := (self.settings.shorter_side or np.inf) / min(height, width)) >= 1:
+            return _Content(path.suffix[1:].lower(), None)
+        with opened(path, path) as header:
+            kind = "jpeg" if header.format in ("JPEG", "MPO") else "png"
+        smaller = to_image(resize_pixels(pixels, (round(height * scale), round(width * scale)), "bicubic"))
+        smaller.save(encoded := io.BytesIO(), kind, quality=JPEG_QUALITY)
+        return _Content(kind, encoded.getvalue())
 
-    faults = list(read_all(fault, len(images), "Checking"))
-    for cause in filter(None, faults):
-        say(f"Left out: {cause}")
-    return [index for index, cause in enumerate(faults) if cause is None]
+    def _file(self, index: int) -> bytes:
+        with opened(path := self.images.source(index), path):
+            return path.read_bytes()
 
+    def _sample(self, index: int, content: _Content) -> dict[str, str | bytes]:
+        """Keys are numbers, because a dot in a name would end its key."""
+        sample: dict[str, str | bytes] = {
+            "__key__": f"{index:09d}",
+            content.suffix: content.shrunk or self._file(index),
+            "json": json.dumps({"filename": str(self.images.names[index])}).encode(),
+        }
+        return sample if (label := self._label(index)) == NO_LABEL else sample | {"cls": str(label).encode()}
 
-def _sample(images: FolderImages, index: int, label: int) -> dict[str, str | bytes]:
-    """The file's bytes as they are. Keys are numbers, because a dot in a name would end its key."""
-    path = images.source(index)
-    with opened(path, path):
-        content = path.read_bytes()
-    sample: dict[str, str | bytes] = {"__key__": f"{index:09d}", path.suffix[1:].lower(): content}
-    sample["json"] = json.dumps({"filename": str(images.names[index])}).encode()
-    if label != NO_LABEL:
-        sample["cls"] = str(label).encode()
-    return sample
+    def _made_from(self, members: Sequence[int]) -> str:
+        paths = map(self.images.source, members)
+        stamps = [file_stamp(path) if path.exists() else path for path in paths]
+        return digest([members, stamps, list(map(self._label, members)), self.settings.shorter_side])
 
+    def _is_written(self, tar: Path, members: Sequence[int]) -> bool:
+        record = tar.with_suffix(".json")
+        return tar.exists() and record.exists() and read_json(record)["made_from"] == self._made_from(members)
 
-def _write_split(
-    images: FolderImages, labels: dict[int, int], prefix: str, folder: Path, settings: ShardSettings
-) -> dict[str, Any]:
-    """Returns its entry in the list. `labels` takes the folder's class numbers to those that are written."""
-    order = np.random.default_rng(settings.seed).permutation(_readable(images)).tolist()
-    if not order:
-        raise UserError(f"None of the images in {images.root} can be read.")
-    lengths: dict[str, int] = {}
-    with Progress("Sharding", len(order)) as progress:
-        for members in sliced(order, settings.samples_per_shard):
-            name = f"{prefix}-{len(lengths):06d}.tar"
-            lengths[name] = len(members)
-            with (folder / name).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-                for index in members:
-                    writer.write(_sample(images, index, labels.get(images.label_or_none(index), NO_LABEL)))
-                    progress.advance()
-    say(f"Wrote {len(order)} of {len(images)} images in {images.root} as {len(lengths)} shard(s) in {settings.out}.")
-    return {
-        "num_samples": len(order),
-        "filenames": list(lengths),
-        "shard_lengths": list(lengths.values()),
-        "shard_bytes": [(folder / name).stat().st_size for name in lengths],
-        "shard_checksums": [checksum(folder / name) for name in lengths],
-    }
+    def _write_shard(self, tar: Path, members: Sequence[int], contents: Iterator[_Content | DamagedImage]) -> None:
+        faults = []
+        tar.with_suffix(".json").unlink(missing_ok=True)
+        with published(tar) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
+            for index, content in zip(members, contents, strict=True):
+                if isinstance(content, DamagedImage):
+                    faults.append(str(content))
+                else:
+                    writer.write(self._sample(index, content))
+        record = {"made_from": self._made_from(members), "faults": faults, "checksum": checksum(tar)}
+        write_json(tar.with_suffix(".json"), record | {"length": len(members) - len(faults)})
+
+    def write(self, prefix: str) -> dict[str, Any]:
+        """Returns the split's entry in the list."""
+        images, settings = self.images, self.settings
+        order = np.random.default_rng(settings.seed).permutation(len(images)).tolist()
+        groups = enumerate(sliced(order, settings.samples_per_shard))
+        planned = {settings.out / DRAFTS / f"{prefix}-{number:06d}.tar": members for number, members in groups}
+        missing = {tar: members for tar, members in planned.items() if not self._is_written(tar, members)}
+        if kept := len(planned) - len(missing):
+            say(f"Continuing with {kept:,} of {len(planned):,} shards already written.")
+        unread = list(flatten(missing.values()))
+        contents = read_all(lambda at: self._content(unread[at]), len(unread), "Sharding")
+        for tar, members in missing.items():
+            self._write_shard(tar, members, islice(contents, len(members)))
+        next(contents, None)  # ends the loaders and the bar
+
+        records = {tar: read_json(tar.with_suffix(".json")) for tar in planned}
+        faults = sorted(flatten(record["faults"] for record in records.values()))
+        if 2 * len(faults) > len(images):
+            raise UserError(f"{len(faults):,} of the {len(images):,} images in {images.root} fail so: {faults[0]}")
+        for cause in faults:
+            say(f"Left out: {cause}")
+        records = {tar: record for tar, record in records.items() if record["length"]}
+        count = len(images) - len(faults)
+        say(f"Wrote {count} of {len(images)} images in {images.root} as {len(records)} shard(s) in {settings.out}.")
+        return {
+            "num_samples": count,
+            "filenames": [tar.name for tar in records],
+            "shard_lengths": [record["length"] for record in records.values()],
+            "shard_bytes": [tar.stat().st_size for tar in records],
+            "shard_checksums": [record["checksum"] for record in records.values()],
+        }
 
 
 def run(settings: ShardSettings) -> None:
@@ -81,16 +132,17 @@ def run(settings: ShardSettings) -> None:
         raise UserError(f"{settings.images} is a file. Give a folder of images.")
     training = FolderImages(split_folder(settings.images, "train"))
     classes = training.class_names
-    sets = {"train": (training, {number: number for number in range(len(classes))})}
+    writers = {"train": _SplitWriter(training, {number: number for number in range(len(classes))}, settings)}
     if training.root != settings.images:
         try:
             held_out = FolderImages(split_folder(settings.images, "validation"))
-            sets["validation"] = held_out, dict(enumerate(held_out.label_map(classes))) if classes else {}
+            labels = dict(enumerate(held_out.label_map(classes))) if classes else {}
+            writers["validation"] = _SplitWriter(held_out, labels, settings)
         except UserError as cause:
             say(f"Only the training images are sharded: {cause}")
-    with filled(settings.out) as draft:
-        splits = {
-            split: _write_split(images, labels, split if len(sets) > 1 else "shard", draft, settings)
-            for split, (images, labels) in sets.items()
-        }
-        write_json(draft / INFO_FILE, {"format_version": FORMAT_VERSION, "class_names": classes, "splits": splits})
+    splits = {split: writer.write(split if len(writers) > 1 else "shard") for split, writer in writers.items()}
+    # The list comes first, and shows up any missing shard.
+    write_json(settings.out / INFO_FILE, {"format_version": FORMAT_VERSION, "class_names": classes, "splits": splits})
+    for name in flatten(split["filenames"] for split in splits.values()):
+        (settings.out / DRAFTS / name).replace(settings.out / name)
+    shutil.rmtree(settings.out / DRAFTS)

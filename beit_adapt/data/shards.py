@@ -128,6 +128,9 @@ class LocalShards(Shards):
         names = listed.get("filenames") or _names_in_split(tars, split)
         if missing := [name for name in names if name not in tars]:
             raise UserError(f"{folder} lacks {len(missing)} of the shards in {INFO_FILE}, first {missing[0]}.")
+        in_list = {name for entry in info.get("splits", {}).values() for name in entry.get("filenames", ())}
+        if in_list and (others := sorted(set(tars) - in_list)):
+            say(f"These shards in {folder} are left out, because {INFO_FILE} does not list them: {some(others, 3)}.")
         for name, size in zip(names, listed.get("shard_bytes", ()), strict=False):
             if (found := (folder / name).stat().st_size) != size:
                 raise UserError(f"{folder / name} has {found} bytes, but was written with {size}. Copy it again.")

@@ -48,6 +48,7 @@ def split_folder(root: Path, split: str) -> Path:
         return root if (found := split_folder(inner, split)) == inner else found
     for alike in map_reduce(folders, lambda name: SPLIT_WORD.sub("", name)).values():
         if chosen := in_split(alike, split):
-            say(f"{root} holds splits; taking {chosen[0]}/.")
+            others = [f"{name}/" for name in folders if name != chosen[0]]
+            say(f"{root} holds splits; taking {chosen[0]}/, and not {some(others)}.")
             return root / chosen[0]
     return root

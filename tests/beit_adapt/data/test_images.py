@@ -16,7 +16,8 @@ from beit_adapt.data.images import find_images, read_image, to_tensor, upright_s
 from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import DamagedImage, UserError
-from tests.support import noise, save
+from tests.support import noise, refusal, save
+from uda_seg.layouts import ImageSplit
 
 
 @pytest.mark.parametrize(
@@ -194,3 +195,49 @@ def test_colour_changes_are_torchvisions():
     changes = torch.tensor([[(1.3, *SATURATION), (0.7, *CONTRAST), (1.2, *BRIGHTNESS)]])
     expected = adjust.adjust_brightness(adjust.adjust_contrast(adjust.adjust_saturation(image, 1.3), 0.7), 1.2)
     torch.testing.assert_close(apply_changes([image[None]], changes)[0][0], expected)
+
+
+@pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize(("name", "mode"), [("a.png", "RGBA"), ("a.png", "LA"), ("a.webp", "RGBA"), ("a.gif", "RGBA")])
+def test_a_drawing_on_a_clear_ground_is_read_as_on_paper(ink, paper, name, mode, tmp_path):
+    strokes = np.eye(8, dtype=bool)
+    layers = np.dstack([*[np.full((8, 8), ink)] * 3, 255 * strokes]).astype(np.uint8)
+    path = save(Image.fromarray(layers).convert(mode), tmp_path / name, lossless=True)
+    assert np.array_equal(read_pixels(path), np.where([strokes] * 3, ink, paper))
+
+
+@pytest.mark.parametrize("alpha", ["nothing", "depth", "infrared"])
+def test_a_fourth_band_that_is_no_transparency_changes_no_colour(alpha, tmp_path):
+    colours, band = noise(32, 32), noise(32, 32, seed=1)[..., 0].clip(min=1) * (alpha != "nothing")
+    band[0, 0] = 0
+    if alpha == "infrared":
+        colours[:4] = band[:4] = 0  # outside the scene
+    path = save(np.dstack([colours, band]), tmp_path / ("a.tif" if alpha == "infrared" else "a.png"))
+    assert np.array_equal(read_image(path), colours)
+
+
+def test_a_deep_set_that_would_be_blank_is_refused_but_a_blank_tile_is_not(classifier, tmp_path):
+    for number in range(4):
+        save(7000 + 4 * noise(16, 16, number)[..., 0].astype(np.uint16), tmp_path / f"thermal/{number}.png")
+    thermal, out = tmp_path / "thermal", ("--out", tmp_path / "out")
+    commands = ("shard",), ("predict", classifier), ("visda --model", classifier, "--list")
+    assert all("0.png holds 7,0" in refusal(*command, thermal, *out) for command in commands)
+    with pytest.raises(UserError, match="all but blank"):
+        ImageSplit(thermal, "train")
+    for number in range(1, 4):
+        save(257 * noise(16, 16, number)[..., 0].astype(np.uint16), thermal / f"{number}.png")
+    assert len(open_images(str(thermal))) == 4
+
+
+@pytest.mark.parametrize(("name", "side", "named"), [("a.tif", 8, True), ("a.gif", 8, True), ("a.tif", 4, False)])
+def test_a_stack_is_named_and_a_preview_is_not(name, side, named, tmp_path, capsys):
+    save(noise(8, 8), tmp_path / name, save_all=True, append_images=[Image.fromarray(noise(side, side, seed=1))])
+    open_images(str(tmp_path))
+    assert ("Only the first page" in capsys.readouterr().out) == named
+
+
+def test_folders_beside_the_split_are_named(tmp_path, capsys):
+    for name in ("train", "test", "unlabeled"):
+        save(noise(4, 4), tmp_path / name / "1.png")
+    open_images(str(tmp_path))
+    assert "taking train/, and not test/, unlabeled/." in capsys.readouterr().out

@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import pickle
 import shutil
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -15,9 +17,10 @@ from beit_adapt.console import Progress
 from beit_adapt.data import order as order_module
 from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
+from beit_adapt.data.image_sets import FolderImages
 from beit_adapt.data.order import SampleOrder, are_mixed
 from beit_adapt.data.shards import pick_split
-from beit_adapt.errors import UserError
+from beit_adapt.errors import ImageOutOfReach, UserError
 from tests.support import Payload, cli, labelled, noise, png, refusal, save, served, write_tar
 
 
@@ -312,3 +315,66 @@ def test_only_shuffled_shards_are_read_through_a_window(written, tmp_path, monke
 def test_shuffled_shards_pass_as_mixed(classes, length):
     draws = np.random.default_rng(0).zipf(1.3, (50, 4, length)) % classes
     assert all(map(are_mixed, draws))
+
+
+def test_a_stopped_sharding_keeps_the_shards_whose_files_are_unchanged(shards, world, tmp_path, monkeypatch):
+    images = shutil.copytree(world / "objects/day", tmp_path / "images")
+    command, pixels, read = ("shard", images, "--samples_per_shard 20 --out", tmp_path / "out"), FolderImages.pixels, []
+
+    def counted(self, index, limit):
+        if len(read) == limit:
+            raise ImageOutOfReach("The disk has gone.")
+        read.append(self.source(index))
+        return pixels(self, index)
+
+    monkeypatch.setattr("beit_adapt.data.loader.FILES_PER_TASK", 20)
+    monkeypatch.setattr(FolderImages, "pixels", partialmethod(counted, limit=45))
+    assert "has gone" in refusal(*command)
+    os.utime(read[0], (0, 0))
+    read.clear()
+    monkeypatch.setattr(FolderImages, "pixels", partialmethod(counted, limit=None))
+    cli(*command)
+    assert len(read) == 20 + 8
+    resumed, unbroken = ({file.name: file.read_bytes() for file in out.iterdir()} for out in (command[-1], shards))
+    assert resumed == unbroken
+
+
+def test_a_shard_of_broken_files_is_dropped_and_a_set_of_them_is_refused(tmp_path):
+    images = folder_of(tmp_path / "images", a=1, b=2)
+    (images / "c.png").touch()
+    cli("shard", images, "--samples_per_shard 1 --out", tmp_path / "some")
+    assert open_images(str(tmp_path / "some")).shard_lengths == [1, 1] and len(list(tmp_path.glob("some/*"))) == 3
+    (images / "b.png").write_bytes(b"")
+    assert "2 of the 3 images" in refusal("shard", images, "--out", tmp_path / "most")
+
+
+def test_only_larger_images_are_shrunk(tmp_path):
+    large = Image.fromarray(noise(6, 9)).resize((90, 60), Image.BICUBIC)
+    for name, image in {"a/0.jpg": large, "b/0.tif": large, "c/0.jpg": large.resize((99, 20))}.items():
+        save(image, tmp_path / "images" / name, **({"quality": 100} if name.endswith("jpg") else {}))
+    cli("shard", tmp_path / "images", "--shorter_side 40 --out", tmp_path / "out")
+    packed = open_images(str(tmp_path / "out"))
+    lossy, exact, small = sorted(range(3), key=packed.label)
+    expected = np.asarray(large.resize((60, 40), Image.BICUBIC), int)
+    assert np.abs(packed.image(exact) - expected).max() <= 1 and np.abs(packed.image(lossy) - expected).mean() < 8
+    assert packed.source(small) == (tmp_path / "images/c/0.jpg").read_bytes()
+
+
+def test_no_shard_is_left_out_unnoticed(shards, tmp_path, capsys):
+    both = folder_of(tmp_path / "both", loose_a=1)
+    write_tar(both / "loose/more.tar", labelled([1]))
+    assert len(open_images(str(both))) == 1 and "left out: loose/more.tar" in capsys.readouterr().out
+    write_tar(shutil.copytree(shards, both / "packed") / "added.tar", labelled([1]))
+    assert len(open_images(str(both / "packed"))) == 48 and "not list them: added.tar" in capsys.readouterr().out
+    with pytest.raises(UserError, match="holds shards in packed/"):
+        open_images(str(both))
+
+
+def test_a_cache_that_cannot_hold_the_window_is_refused(shards, monkeypatch):
+    remote, size = open_images(f"pipe:cat {shards}/{{}}"), sum(file.stat().st_size for file in shards.glob("*.tar"))
+    monkeypatch.setenv("BEIT_ADAPT_SHARD_CACHE_GB", str(1.01 * size / 1e9))
+    assert remote.order(0).length == 48
+    for budget, cause in ((0.9 * size / 1e9, "more than the cache holds"), ("50GB", "plain number")):
+        monkeypatch.setenv("BEIT_ADAPT_SHARD_CACHE_GB", str(budget))
+        with pytest.raises(UserError, match=cause):
+            remote.order(0)
