@@ -28,6 +28,8 @@ from pretrain.tokenizer_files import is_trained_here, open_tokenizer
 from pretrain.unlabelled_task import UnlabelledTask
 from pretrain.views import View, recoloured
 
+MAX_COMMONEST_SHARE = 0.9
+
 
 class PretrainTask(UnlabelledTask):
     replayable = True
@@ -71,7 +73,13 @@ class PretrainTask(UnlabelledTask):
     def passes(self, batch: Batch, step: int) -> Iterator[Pass]:
         logits, tokens = self._predict(batch, *recoloured(batch))
         hits = logits.detach().max(1).indices == tokens  # on a CPU, argmax takes six times as long
-        yield Pass(F.cross_entropy(logits, tokens), {"train_acc": 100 * hits.float().mean()})
+        uses = tokens.new_zeros(logits.shape[1]).index_add_(0, tokens, torch.ones_like(tokens))  # bincount would wait
+        terms = {"train_acc": 100 * hits.float().mean(), "commonest_token_share": uses.max() / len(tokens)}
+        yield Pass(F.cross_entropy(logits, tokens), terms)
+
+    def review(self, terms: dict[str, Any]) -> dict[str, Any]:
+        self.warn_of_few_tokens(terms["commonest_token_share"] > MAX_COMMONEST_SHARE)
+        return terms
 
     def evaluate(self) -> Results:
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)

@@ -26,6 +26,7 @@ from pretrain.views import cut, draw_box, tokenizer_view
 KL_RAMP, COOLING = 0.05, 0.5
 VALUES_PER_TOKEN = 3 * TOKEN_PIXELS**2
 TYPICAL_PIXEL, LOGIT_GAIN = 0.45, 25.0
+MIN_TOKENS_IN_USE = 2
 MIN_LOG_SCALE = -5.0  # about one step of an 8-bit pixel
 
 
@@ -70,6 +71,13 @@ class TokenizerTask(UnlabelledTask):
         kl_weight = settings.kl_weight * _ramp(progress / KL_RAMP) / VALUES_PER_TOKEN
         loss = reconstruction + kl_weight * kl + settings.usage_weight * imbalance
         yield Pass(loss, {"reconstruction": reconstruction, "kl": kl, "imbalance": imbalance})
+
+    def review(self, terms: dict[str, Any]) -> dict[str, Any]:
+        in_use = self.settings.vocab_size / math.exp(
+            terms["imbalance"] or 0
+        )  # the perplexity of a micro-batch's tokens
+        self.warn_of_few_tokens(in_use < MIN_TOKENS_IN_USE)
+        return terms
 
     def evaluate(self) -> Results:
         error = torch.zeros((), dtype=torch.float64, device=self.device)

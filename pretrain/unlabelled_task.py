@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from beit_adapt.console import say
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch, collate, evaluation_batches, to_device
 from beit_adapt.data.order import Stream, seed_all
@@ -31,12 +32,22 @@ class UnlabelledTask(Task):
         self.samples, self.data_identity = len(self.images), self.images.identity
         self.order = self.images.order(settings.train.seed)
         self.scored = min(self.samples, MAX_TRAINING_IMAGES_SCORED) if self.val is None else len(self.val)
+        self.warned = False
 
     @abstractmethod
     def views(self, image: Tensor) -> dict[str, Any]: ...
 
     def sample(self, position: int) -> dict[str, Any]:
         return self.views(self.images.pixels(self.order[position]))
+
+    def warn_of_few_tokens(self, are_few: bool) -> None:
+        """Blank images and a collapsed tokenizer both give excellent figures."""
+        if are_few and not self.warned:
+            self.warned = True
+            say(
+                "Warning: nearly all patches get the same token, which teaches a model nothing. Look at the report's "
+                "pictures: the images may be blank or too dark, or the tokenizer may not suit them."
+            )
 
     def _fixed_sample(self, index: int) -> dict[str, Any]:
         """The same view of the same image at every evaluation."""

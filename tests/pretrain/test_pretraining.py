@@ -18,7 +18,7 @@ from pretrain.task import PretrainTask
 from pretrain.tokenizer import Tokenizer
 from pretrain.tokenizer_files import open_tokenizer
 from pretrain.views import model_view, tokenizer_view
-from tests.support import Payload, cli, metrics, noise, refusal, served, settings_for
+from tests.support import Payload, cli, metrics, noise, refusal, save, served, settings_for
 
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 
@@ -169,3 +169,13 @@ def test_views_have_pillows_filters(size):
     for render, side, kind in ((model_view, 224, Image.BICUBIC), (tokenizer_view, 112, Image.LANCZOS)):
         difference = render(to_tensor(image), side).float() - to_tensor(image.resize((side, side), kind))
         assert difference.abs().mean() < 0.7
+
+
+@pytest.mark.parametrize("blank", [False, True])
+def test_one_token_for_everything_is_warned_of(blank, tmp_path, capsys):
+    for number in range(4):
+        save(Image.fromarray(noise(8, 8, number) * (not blank)).resize((64, 64)), tmp_path / f"images/{number}.png")
+    common = "--config tiny --train.steps 2 --train.log_every 1 --train.batch_size 4 --data", tmp_path / "images"
+    for command in ("tokenizer --train.lr 1e-5 --size 64",), ("pretrain --size 128 --tokenizer", tmp_path / "0"):
+        cli(*command, *common, "--out", tmp_path / str(len(command) - 1))
+        assert capsys.readouterr().out.count("get the same token") == blank
