@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich import box, progress
 from rich.console import Console
@@ -31,6 +31,11 @@ def warn(text: str) -> None:
 
 def percent(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.2f}"
+
+
+def with_interval(figures: dict[str, Any], name: str) -> str:
+    interval = figures.get(f"{name}_interval")
+    return percent(figures[name]) + (f" [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else "")
 
 
 def duration(seconds: float) -> str:

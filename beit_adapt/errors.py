@@ -32,4 +32,7 @@ def some(items: Collection[object], limit: int = 8) -> str:
 def require_finite(finite: object) -> None:
     """NaN has an argmax too, so a broken model would still give classes and scores."""
     if not finite:
-        raise UserError("The model's outputs are not finite. Check its weights, or try fp32 as the precision.")
+        raise UserError(
+            "The model's outputs are not finite. Its training may have diverged, as at too high a learning rate; "
+            "otherwise try fp32 as the precision."
+        )

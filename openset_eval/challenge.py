@@ -10,18 +10,21 @@ import numpy as np
 from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import imagenet_wnids
+from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import beside
 from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import keep_other_results, write_results
+from beit_adapt.signing import signed
 from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
 from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, read_list, require_class_numbers
+from openset_eval.lists import Targets, contradictions, plain_path, read_list, require_class_numbers
 from openset_eval.metrics import score_curves, score_submission, separation
+from openset_eval.overview import SHEET_FILE, TABLE_FILE, draw_along_the_score, write_table
 from openset_eval.predictions import predict
 from openset_eval.scores import FeatureScores
 from openset_eval.settings import VisdaSettings
@@ -51,6 +54,9 @@ def _report(
         if "score" in results:  # one was chosen among a model's several
             results["scores"] = {name: separation(unknown, values) for name, values in scores.items()}
         show_results(results)
+    results["remarks"] = targets.remarks + contradictions(targets, results["class_names"])
+    for remark in results["remarks"]:
+        say(remark)
     results["curves"] = {name: score_curves(unknown, values) for name, values in scores.items()}
     write_results(out, headline | results)
 
@@ -78,7 +84,7 @@ def _score_files(path: Path, settings: VisdaSettings) -> None:
         raise UserError(f"--list: {settings.list} has no labels to score the submission against.")
     submissions = {name: read_submission(file, targets, known) for name, file in files.items()}
     scores = {name: submission.scores for name, submission in submissions.items()}
-    results = {"submission": str(path), "known_classes": known, "class_names": names}
+    results = {"submission": str(path), "list": str(settings.list), "known_classes": known, "class_names": names}
     _report(targets, submissions, scores, results, settings.out)
 
 
@@ -105,8 +111,10 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
         require_class_numbers(listed, model.class_names, settings.list)
     targets = listed or read_folder(settings.list, model.class_names, settings.all_unknown)
     images = replace(targets, labels=None)  # all that prediction and adaptation get to see
+    spot_check(targets.root, list(map(plain_path, targets.paths)))
 
-    results: dict[str, Any] = {"known_classes": known, "class_names": model.class_names, "score": score}
+    results: dict[str, Any] = {"model": name, "list": str(settings.list), "score": score}
+    results |= {"known_classes": known, "class_names": model.class_names}
     with inferring(model, settings.precision):
         head = known_head(model)
         source = None if settings.source is None else source_statistics(model, settings.source, settings)
@@ -122,7 +130,11 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
         for entry, submission in submissions.items():
             write_submission(settings.out / FILE_NAMES[entry], targets, submission)
             say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
-        say(f"Classes: {some([f'{index} {name}' for index, name in enumerate(model.class_names)], 12)}.")
+        final = submissions.get("adapted", submissions["source_only"])
+        write_table(settings.out / TABLE_FILE, targets, final, model.class_names)
+        say(f"{settings.out / TABLE_FILE} names each image's class, with the least familiar images first.")
+        draw_along_the_score(settings.out / SHEET_FILE, targets, final.scores)
+        results["predicted"] = np.bincount(final.classes, minlength=known).tolist()
         _report(targets, submissions, before.scores, results, settings.out)
 
     ranks.from_first(finish)
@@ -130,8 +142,9 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 
 def run(settings: VisdaSettings) -> None:
     if settings.model is not None:
-        keep_other_results(settings.out, "score", *FILE_NAMES.values())
-        _score_model(settings.model, settings)
+        keep_other_results(settings.out, "score", *FILE_NAMES.values(), SHEET_FILE)
+        with signed(settings.out / TABLE_FILE):
+            _score_model(settings.model, settings)
     elif settings.submission is not None:
         keep_other_results(settings.out, "submission")
         _score_files(settings.submission, settings)

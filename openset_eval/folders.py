@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from more_itertools import flatten, map_reduce
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import class_indices
@@ -28,12 +30,29 @@ def _objectnet_classes(mappings: Path) -> dict[str, list[int]]:
     }
 
 
-def _class_folder(root: Path, path: str, classes: dict[str, list[int]]) -> str:
-    """The folder that an image lies in, as in ImageNet-C, or the topmost, as in fine-tuning."""
-    folders = unicodedata.normalize("NFC", path if "/" in path else f"{root.name}/{path}").split("/")[:-1]
-    if len(named := sorted(classes.keys() & {folders[0], folders[-1]})) > 1:
-        raise UserError(f"{root / path} lies in the folders of several classes: {some(named)}. Give a list file.")
-    return named[0] if named else folders[-1]
+def _loosely(name: str) -> str:
+    return re.sub(r"[-_ ]+", " ", name.casefold())
+
+
+def _class_folders(root: Path, paths: list[str], classes: Collection[str]) -> list[str]:
+    """The class that each image's folders name, or else the folder that it lies in."""
+    spellings = map_reduce(classes, _loosely)
+
+    def named_by(folders: Iterable[str]) -> set[str]:
+        """Case and separators count only where they tell two classes apart."""
+        matches = ([folder] if folder in classes else spellings.get(_loosely(folder), []) for folder in folders)
+        return set(flatten(matches))
+
+    @cache
+    def class_of(place: str) -> str:
+        folders = unicodedata.normalize("NFC", place or root.name).split("/")
+        # The innermost is ImageNet-C's way and the topmost fine-tuning's. A number between them is a severity.
+        named = named_by({folders[0], folders[-1]}) or named_by(name for name in folders if not name.isdecimal())
+        if len(named) > 1:
+            raise UserError(f"{root / place} names several classes: {some(sorted(named))}. Give a list file.")
+        return named.pop() if named else folders[-1]
+
+    return [class_of(path.rpartition("/")[0]) for path in paths]
 
 
 def _is_objectnet(folder: Path) -> bool:
@@ -60,13 +79,14 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     if all_unknown or (all_unknown is None and any(_in_imagenet_o(f"{place.name}/") for place in aliases(root))):
         return Targets(root, paths, np.full(len(paths), unknown))
 
-    folders = [_class_folder(root, path, classes) for path in paths]
+    folders = _class_folders(root, paths, classes)
     if classes.keys().isdisjoint(folders):
         say(f"No folder in {root} names one of the model's classes, so the images count as unlabelled.")
         return Targets(root, paths, None)
+    remarks = []
     if strangers := sorted(set(folders) - classes.keys()):
-        say(f"These folders are not among the model's classes, so they count as unknown: {some(strangers)}.")
+        remarks.append(f"These folders are not among the model's classes, so they count as unknown: {some(strangers)}.")
     labels = np.array([classes.get(folder, [unknown])[0] for folder in folders])
     if all_unknown is None:
         labels[list(map(_in_imagenet_o, paths))] = unknown
-    return Targets(root, paths, labels, {first: others for first, *others in classes.values() if others})
+    return Targets(root, paths, labels, {first: others for first, *others in classes.values() if others}, remarks)

@@ -1,5 +1,6 @@
 """The leaderboard's figures, in percent. A figure that the labels leave undefined is None, never a number."""
 
+import math
 import os
 from typing import Any
 
@@ -16,12 +17,13 @@ HISTOGRAM_BINS, ROC_POINTS = 40, 201
 
 
 def separation(unknown: np.ndarray, scores: np.ndarray) -> dict[str, float | None]:
-    """Unknown is the positive class: `fpr95` is the share of known images flagged when 95% of unknown ones are."""
+    """Unknown is the positive class: scores from `threshold95` up flag 95% of it, and `fpr95` of the known images."""
     if unknown.all() or not unknown.any():
-        return {"auroc": None, "fpr95": None}
-    false_rate, true_rate, _ = roc_curve(unknown, scores, drop_intermediate=False)
-    fpr95 = false_rate[np.searchsorted(true_rate, 0.95)]
-    return {"auroc": 100 * float(roc_auc_score(unknown, scores)), "fpr95": 100 * float(fpr95)}
+        return {"auroc": None, "fpr95": None, "threshold95": None}
+    false_rate, true_rate, thresholds = roc_curve(unknown, scores, drop_intermediate=False)
+    at = np.searchsorted(true_rate, 0.95)
+    auroc = float(roc_auc_score(unknown, scores))
+    return {"auroc": 100 * auroc, "fpr95": 100 * float(false_rate[at]), "threshold95": float(thresholds[at])}
 
 
 def score_curves(unknown: np.ndarray | None, scores: np.ndarray) -> dict[str, Any]:
@@ -47,8 +49,10 @@ def _figures(unknown: np.ndarray, correct: np.ndarray, scores: np.ndarray) -> di
     return {"images": len(unknown), "unknown": int(unknown.sum()), "acc": accuracy, **separation(unknown, scores)}
 
 
-def _middle_95(resampled: np.ndarray) -> list[float]:
-    return (100 * np.percentile(resampled, [2.5, 97.5])).tolist()
+def _middle_95(resampled: np.ndarray) -> list[float] | None:
+    """None where all resamples agree, as after three hits out of three: that shows no certainty."""
+    low, high = (100 * np.percentile(resampled, [2.5, 97.5])).tolist()
+    return None if math.isclose(low, high) else [low, high]
 
 
 def _resampled_auroc(unknown: np.ndarray, scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -83,6 +87,9 @@ def score_submission(targets: Targets, submission: Submission, known_classes: in
         figures["acc_interval"] = _middle_95(rng.binomial(known, figures["acc"] / 100, RESAMPLES) / known)
     if figures["auroc"] is not None:
         figures["auroc_interval"] = _middle_95(_resampled_auroc(unknown, submission.scores, rng))
+    present, members, sizes = np.unique(targets.labels[~unknown], return_inverse=True, return_counts=True)
+    accuracies = 100 * np.bincount(members, correct[~unknown]) / sizes
+    figures["class_acc"] = dict(zip(map(str, present), accuracies.tolist(), strict=True))
     figures["subsets"] = {
         name: _figures(unknown[rows], correct[rows], submission.scores[rows]) for name, rows in subsets(targets).items()
     }

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from beit_adapt.console import percent, say, show_table
+from beit_adapt.console import percent, say, show_table, with_interval
 
 TITLES = {"adapted": "adapted", "source_only": "source only"}
-
-
-def _with_interval(figures: dict[str, Any], name: str) -> str:
-    interval = figures.get(f"{name}_interval")
-    return percent(figures[name]) + (f" [{interval[0]:.1f}, {interval[1]:.1f}]" if interval else "")
 
 
 def show_results(results: dict[str, Any]) -> None:
@@ -18,7 +13,7 @@ def show_results(results: dict[str, Any]) -> None:
     header = [f"{figure}\n{title}" for title in entries for figure in ("ACC", "AUROC")]
 
     def row(name: str, figures: list[dict[str, Any]]) -> list[str]:
-        cells = [_with_interval(entry, figure) for entry in figures for figure in ("acc", "auroc")]
+        cells = [with_interval(entry, figure) for entry in figures for figure in ("acc", "auroc")]
         return [name, *cells, percent(figures[0]["fpr95"])]
 
     rows = [row("all", list(entries.values()))]
@@ -30,7 +25,9 @@ def show_results(results: dict[str, Any]) -> None:
     say("Brackets hold 95% bootstrap intervals.")
     if first["auroc"] is None:
         say("AUROC is undefined, because it needs both known and unknown images.")
-    elif "scores" in results:
+        return
+    say(f"Scores from {first['threshold95']:.6g} up flag 95% of the unknown images.")
+    if "scores" in results:
         scores = [
             [name + " (submitted)" * (name == results["score"]), percent(figures["auroc"]), percent(figures["fpr95"])]
             for name, figures in results["scores"].items()

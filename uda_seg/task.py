@@ -103,7 +103,9 @@ class AdaptationTask(Task):
     def review(self, terms: dict[str, Any]) -> dict[str, Any]:
         if shares := terms.get("pseudo_label_shares"):
             self.watch.observe(shares, terms["confident_share"])
-            return terms | {"pseudo_label_shares": dict(zip(self.model.class_names, shares, strict=True))}
+            terms = terms | {"pseudo_label_shares": dict(zip(self.model.class_names, shares, strict=True))}
+            if self.watch.collapsed:
+                terms["collapsed"] = [self.model.class_names[index] for index in sorted(self.watch.collapsed)]
         return terms
 
     def evaluate(self) -> Results:

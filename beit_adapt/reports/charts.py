@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from beit_adapt.pictures import colour_of
 from beit_adapt.reports.page import Picture
 
-MAX_POINTS = 400
+MAX_POINTS = 250
 STYLE: Any = {"svg.fonttype": "none", "font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
 Points = Sequence[Sequence[float]]
 
@@ -31,13 +31,26 @@ def _picture(caption: str, axes: Axes, names: Sequence[str]) -> Picture:
     return Picture(caption, drawn.getvalue(), "image/svg+xml", legend)
 
 
+def summed_up(points: Points) -> np.ndarray:
+    """Rows of x and of the finite values' mean, least and greatest, so that the page does not grow with the run."""
+    columns = []
+    for part in np.array_split(np.array(points), min(MAX_POINTS, len(points))):
+        finite = part[np.isfinite(part[:, 1]), 1]
+        columns.append(
+            [part[:, 0].mean(), *((finite.mean(), finite.min(), finite.max()) if len(finite) else [np.nan] * 3)]
+        )
+    return np.transpose(columns)
+
+
 @rc_context(STYLE)
 def line_chart(caption: str, lines: Mapping[str, Points], **options: Any) -> Picture:
-    """A long line is averaged down, so that the page does not grow with the run. `options` go to the axes."""
+    """`options` go to the axes."""
     axes = _axes(**options)
     for index, points in enumerate(lines.values()):
         if points:
-            x, y = np.array([part.mean(0) for part in np.array_split(np.array(points), min(MAX_POINTS, len(points)))]).T
+            x, y, low, high = summed_up(points)
+            if len(points) > MAX_POINTS:
+                axes.fill_between(x, low, high, color=colour_of(index), alpha=0.25, linewidth=0)
             axes.plot(x, y, color=colour_of(index), linewidth=1.3, marker="." if np.isfinite(y).sum() < 20 else "")
             axes.update_datalim(np.c_[x, x], updatey=False)  # or a gap at the end would not show
     return _picture(caption, axes, [name if points else "" for name, points in lines.items()])

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
-from beit_adapt.console import percent
+from beit_adapt.console import percent, with_interval
 from beit_adapt.pictures import colour_of, sheet_classes
 from beit_adapt.reports.charts import histogram, line_chart
 from beit_adapt.reports.page import Cell, Picture, Section, Table
@@ -17,8 +18,11 @@ SHEETS = {
     "reconstructions.png": "Reconstructions",
     "filling_in.png": "Masked patches, filled in",
     "strips.png": "Images, labels and predictions",
+    "along_the_score.png": "Images by their unknown score, from the most familiar to the least",
 }
 BY_CLASS = {"iou": "IoU by class", "pseudo_label_shares": "Each class's share of the pseudo-labels"}
+MAX_CLASS_LINES, CLASSES_PICKED = 20, 10
+CHECKSUM_DIGITS = 8
 
 
 def _union(groups: Iterable[Iterable[str]]) -> list[str]:
@@ -34,8 +38,27 @@ def figures(records: Records) -> Section:
         {name: _shown(value) for name, value in record.results.items() if not isinstance(value, dict | list)}
         for record in records
     ]
-    rows = [[name, *(values.get(name, "") for values in plain)] for name in _union(plain)]
+    rows = [
+        [name, *(values.get(name, "")[: CHECKSUM_DIGITS if name == "weights" else None] for values in plain)]
+        for name in _union(plain)
+    ]
     return Section("Results", [Table("", ["figure", *(record.name for record in records)], rows)])
+
+
+def _remarks_on(record: Record) -> Iterator[str]:
+    yield from record.results.get("remarks", ())
+    if adaptation := record.results.get("adaptation"):
+        if adaptation["used"]:
+            yield f"Adaptation changed {adaptation['changed']:,} predictions."
+        else:
+            yield f"Adaptation was not used, because {adaptation['reason']}."
+    if collapsed := next((line.get("collapsed") for line in reversed(record.log) if "loss" in line), None):
+        yield f"These classes have collapsed in the pseudo-labels: {', '.join(collapsed)}."
+
+
+def remarks(records: Records) -> Section:
+    rows = [[record.titled(remark)] for record in records for remark in _remarks_on(record)]
+    return Section("Remarks", [Table("", [], rows)])
 
 
 def _series(lines: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, list[tuple[int, float]]]:
@@ -59,6 +82,22 @@ def _logged_series(log: list[dict[str, Any]]) -> dict[str, list[tuple[int, float
     return series | {"skipped_steps": skipped} if any(count for _, count in skipped) else series
 
 
+def _fall(points: list[tuple[int, float]]) -> float:
+    """The share of its peak that a curve has lost."""
+    values = [value for _, value in points if math.isfinite(value)]
+    return 1 - values[-1] / max(values) if any(values) else 0.0
+
+
+def _class_chart(caption: str, lines: list[tuple[int, dict[str, Any]]], scale: str) -> Picture:
+    found = _series(lines)
+    classes = {name: found.get(name, []) for name in lines[0][1]}
+    if len(classes) > MAX_CLASS_LINES:  # the others stay as empty lines, so that each class keeps its colour
+        picked = nlargest(CLASSES_PICKED, classes, key=lambda name: _fall(classes[name]))
+        classes = {name: points if name in picked else [] for name, points in classes.items()}
+        caption += f": the {CLASSES_PICKED} that fell most"
+    return line_chart(caption, classes, xlabel="step", yscale=scale)
+
+
 def curves(records: Records) -> Section:
     series = {record.name: _logged_series(record.log) for record in records}
     charts = [
@@ -70,9 +109,7 @@ def curves(records: Records) -> Section:
         for key, caption in BY_CLASS.items():
             lines = [(line["step"], line[key]) for line in record.log if isinstance(line.get(key), dict)]
             if lines[1:]:
-                found, scale = _series(lines), "linear" if key == "iou" else "log"
-                classes = {name: found.get(name, []) for name in lines[0][1]}
-                charts.append(line_chart(record.titled(caption), classes, xlabel="step", yscale=scale))
+                charts.append(_class_chart(record.titled(caption), lines, "linear" if key == "iou" else "log"))
     return Section("Curves", pictures=charts)
 
 
@@ -99,9 +136,10 @@ def classes(records: Records) -> Section:
 
 
 def _open_set_tables(record: Record) -> list[Table]:
-    results, keys = record.results, ("images", "unknown", "acc", "auroc", "fpr95")
+    results, keys = record.results, ("acc", "auroc", "fpr95")
     subsets = [
-        [subset, entry.replace("_", " "), *(_shown(found[key]) for key in keys)]
+        [subset, entry.replace("_", " "), str(found["images"]), str(found["unknown"])]
+        + [with_interval(found, key) for key in keys]
         for entry in ("adapted", "source_only")
         if entry in results
         for subset, found in [("all", results[entry]), *results[entry]["subsets"].items()]
@@ -114,9 +152,35 @@ def _open_set_tables(record: Record) -> list[Table]:
     ]
 
 
+def _open_set_classes(record: Record) -> Table:
+    results = record.results
+    columns = {"predicted": {str(number): str(images) for number, images in enumerate(results.get("predicted", ()))}}
+    for entry in ("adapted", "source_only"):
+        accuracies = results.get(entry, {}).get("class_acc", {})
+        columns[f"ACC, {entry.replace('_', ' ')}"] = {number: percent(acc) for number, acc in accuracies.items()}
+    columns = {heading: cells for heading, cells in columns.items() if cells}
+    names = {str(number): name for number, name in enumerate(results["class_names"])}
+    rows = [
+        [names.get(number, number), *(cells.get(number, "") for cells in columns.values())]
+        for number in _union(columns.values())
+    ]
+    return Table(record.name, ["class", *columns], rows)
+
+
+def by_class(records: Records) -> Section:
+    tables = [_open_set_classes(record) for record in records if "curves" in record.results]
+    return Section("By class", tables, folded=any(len(table.rows) > MAX_CLASS_LINES for table in tables))
+
+
 def open_set(records: Records) -> Section:
+    """Of several runs, only the score that each submitted is drawn."""
     scored = [record for record in records if "curves" in record.results]
-    plots = {record.titled(name): found for record in scored for name, found in record.results["curves"].items()}
+    plots = {
+        record.titled(name): found
+        for record in scored
+        for name, found in record.results["curves"].items()
+        if len(scored) == 1 or name == record.results.get("score", name)
+    }
     charts = [
         histogram(name, plot["edges"], plot["counts"], xlabel="unknown score", ylabel="% of the group")
         for name, plot in plots.items()
@@ -146,4 +210,4 @@ def settings(records: Records) -> Section:
     return Section("Settings", [table], folded=True)
 
 
-SECTIONS = figures, open_set, curves, classes, sheets, settings
+SECTIONS = figures, remarks, open_set, by_class, curves, classes, sheets, settings

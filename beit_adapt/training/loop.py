@@ -99,8 +99,8 @@ class Trainer:
 
     def run(self, saved: State | None, stop: StopRequest) -> None:
         self.step = self.saved_step = saved.step if saved else 0
-        if not saved:
-            self.report("Training", with_pictures=False)  # so that the page is there to be opened
+        if self.step < self.task.steps:
+            self.report("Training", with_pictures=False)  # so that the page is there to be opened, and current
         with Progress("Step", self.task.steps, self.step) as progress:
             for phase in self.task.phases():
                 self.begin(phase)
@@ -197,8 +197,12 @@ class Trainer:
             self.task.model.train()
 
     def evaluate(self) -> Results:
-        with self.evaluating():
-            results = self.task.evaluate()
+        try:
+            with self.evaluating():
+                results = self.task.evaluate()
+        except (UserError, Stopped):
+            self.report("Stopped during evaluation", with_pictures=False)
+            raise
         if figures := {name: value for name, value in results.items() if isinstance(value, float)}:
             say(f"Step {self.step}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
             if ranks.rank() == 0:

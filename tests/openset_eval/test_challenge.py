@@ -1,3 +1,4 @@
+import csv
 import os
 import shutil
 from itertools import count
@@ -150,3 +151,21 @@ def test_googles_vit_on_imagenet(real_data, tmp_path, monkeypatch):
     found = results(tmp_path)
     assert found["source_only"]["acc"] == found["acc"] == pytest.approx(91.5, abs=1)
     assert found["auroc"] is None
+
+
+def test_an_unlabelled_target_comes_back_by_name_and_by_score(classifier, world, tmp_path):
+    flat, out = tmp_path / "flat", tmp_path / "out"
+    flat.mkdir()
+    for number, path in enumerate(sorted(world.glob("objects/dusk/*/*.png"))):
+        shutil.copy(path, flat / f"={number}.png")
+    command = "visda --adapt true --model", classifier, "--list", flat, "--out", out
+    cli(*command)
+    names, table = results(out)["class_names"], out / "by_unknown_score.csv"
+    lines = sorted(map(str.split, (out / FILES[1]).read_text().splitlines()), key=lambda line: -float(line[2]))
+    expected = [[f"'{path}", number, names[int(number)], score] for path, number, score in lines]
+    assert list(csv.reader(table.read_text().splitlines()))[1:] == expected
+    assert results(out)["predicted"] == [sum(row[2] == name for row in expected) for name in names]
+    page = (out / "report.html").read_text()
+    assert all(text in page for text in ("by their unknown score", "Adaptation was not used", f"<td>{flat}</td>"))
+    table.write_text("checked by hand")
+    assert "edited since" in refusal(*command)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import recall_score, roc_auc_score
 
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError
 from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, plain_path, read_list, require_class_numbers
+from openset_eval.lists import Targets, contradictions, plain_path, read_list, require_class_numbers
 from openset_eval.metrics import score_submission, subsets
 from openset_eval.submissions import Submission
 from tests.support import cli, noise, refusal, results, save
@@ -192,3 +192,34 @@ def test_objectnet_as_downloaded(tmp_path):
         read_folder(tmp_path, imagenet_wnids(), None), Submission(np.array([444, 671, 5, 5]), np.arange(4.0)), 1000
     )
     assert (figures["unknown"], figures["acc"], figures["auroc"]) == (1, pytest.approx(200 / 3), 100)
+
+
+def test_class_folders_match_whatever_their_case_separators_and_depth(tmp_path):
+    root = folder_of(tmp_path, "Dog/a.jpg", "house/a.jpg", "sea-lion/a.jpg", "test/dog/camera/a.jpg")
+    targets = read_folder(root, ["dog", "horse", "sea_lion"], None)
+    assert targets.labels.tolist() == [0, 3, 2, 0] and targets.remarks[0].endswith("unknown: house.")
+    assert read_folder(root, ["dog", "Dog"], None).labels.tolist() == [1, 2, 2, 0]
+
+
+def test_labels_that_contradict_their_folders_are_remarked_on(tmp_path):
+    paths, names = ["x/fox/a.jpg", "x/fox/b.jpg", "dog/a.jpg", "owl/a.jpg"], ("cat", "dog", "fox")
+    assert not contradictions(Targets(tmp_path, paths, np.array([2, 2, 3, 0])), names)  # ImageNet-O's dogs are unknown
+    (remark,) = contradictions(Targets(tmp_path, paths, np.array([1, 1, 0, 2])), names)
+    assert remark.startswith("3 labels") and "fox/ have the label 1, the model's 'dog'; its 'fox' is 2" in remark
+
+
+def test_the_threshold_and_each_classes_accuracy(tmp_path):
+    rng = np.random.default_rng(0)
+    labels, classes = rng.choice([0, 2, 3], 900), rng.integers(0, 3, 900)
+    scores, known = rng.normal(labels == 3), labels < 3
+    found = score_submission(Targets(tmp_path, ["x.jpg"] * 900, labels), Submission(classes, scores), 3)
+    flagged = scores >= found["threshold95"]
+    assert 0.95 <= flagged[~known].mean() < 0.955 and 100 * flagged[known].mean() == pytest.approx(found["fpr95"])
+    recalls = 100 * recall_score(labels[known], classes[known], labels=[0, 2], average=None)
+    assert found["class_acc"] == pytest.approx(dict(zip("02", recalls, strict=True)))
+
+
+def test_a_few_hits_claim_no_certainty(tmp_path):
+    labels = np.array([0, 0, 0, 1])
+    found = score_submission(Targets(tmp_path, ["x.jpg"] * 4, labels), Submission(0 * labels, 1.0 * labels), 1)
+    assert (found["acc"], found["acc_interval"], found["auroc"], found["auroc_interval"]) == (100, None, 100, None)

@@ -7,12 +7,14 @@ from playwright.sync_api import sync_playwright
 from sklearn.metrics import auc
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from beit_adapt.reports import sections
+from beit_adapt.errors import require_finite
+from beit_adapt.pictures import colour_of
+from beit_adapt.reports import charts, sections
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.writing import write_report
 from beit_adapt.training import loop
 from beit_adapt.training.metrics_log import MetricsLog, read_log
-from tests.support import assert_identical, cli, last_state, metrics, refusal, results, run_until
+from tests.support import assert_identical, cli, last_state, metrics, refusal, results, run_until, words
 from uda_seg.task import AdaptationTask
 
 NAMES = ["<script>alert(1)</script>", "step", "$x^$ & <b>", "{{ 7 * 7 }}", "天空", '"><img src=x onerror=alert(2)>']
@@ -151,3 +153,33 @@ def test_a_curve_keeps_to_one_validation_set(tmp_path):
 def test_settings_that_cannot_be_read_are_named(text, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     assert "config.yaml does not hold" in refusal("compare", tmp_path, "--out", tmp_path / "out")
+
+
+def test_a_long_curve_keeps_its_spikes_and_survives_a_few_gaps():
+    values = np.ones(40_000)
+    values[::50], values[20_001], values[-1600:] = np.nan, 12, np.nan
+    _, mean, low, high = charts.summed_up(list(enumerate(values)))
+    assert np.isnan(mean).tolist() == [False] * 240 + [True] * 10 and (np.nanmin(low), np.nanmax(high)) == (1, 12)
+
+
+def test_among_many_classes_a_collapsed_one_can_be_found(tmp_path):
+    shares = {f"class {number}": 1 / 150 for number in range(150)}
+    lines = [{"step": step, "loss": 1.0, "pseudo_label_shares": shares} for step in (1, 2)]
+    lines[1] |= {"pseudo_label_shares": shares | {"class 77": 0.0}, "collapsed": ["class 77"]}
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "results.json").write_text("{}")
+    write_report(tmp_path)
+    legend = sections.curves(read_records([tmp_path])).pictures[-1].legend
+    assert len(legend) == 10 and ("class 77", colour_of(77)) in legend
+    assert "collapsed in the pseudo-labels: class 77" in page_of(tmp_path)
+
+
+def test_the_page_follows_a_failed_evaluation_and_the_resume(trainers, tmp_path, monkeypatch):
+    arguments, pages = words(trainers["uda"], "--train.steps 2 --train.eval_every 1 --out", tmp_path), []
+    with monkeypatch.context() as patch:
+        patch.setattr(AdaptationTask, "evaluate", lambda _: require_finite(False))
+        assert "diverged" in refusal(arguments)
+    assert "Stopped during evaluation, at step 1" in page_of(tmp_path) and '"refresh"' not in page_of(tmp_path)
+    monkeypatch.setattr(AdaptationTask, "after_step", lambda *_: pages.append(page_of(tmp_path)))
+    cli(arguments)
+    assert "Training, at step 1 of 2" in pages[0]
