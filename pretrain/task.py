@@ -16,6 +16,7 @@ from beit_adapt.data.loader import Batch
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.errors import require_finite
 from beit_adapt.files import digest
+from beit_adapt.hardware import pick_dtype
 from beit_adapt.models.architectures import TokenHeadConfig
 from beit_adapt.models.networks import as_float
 from beit_adapt.models.transfer import open_backbone, transfer, vit_at_size
@@ -46,7 +47,7 @@ class PretrainTask(UnlabelledTask):
         wanted = made_for(settings, self.images, self.tokenizer, self.side)
         self.cache = None if settings.tokens is None else TokenCache(settings.tokens, wanted, self.images)
         self.data_identity = digest([wanted["data"], wanted["tokenizer"], self.cache and self.cache.manifest])
-        self.tokenizer.encoder.to(device).to(memory_format=torch.channels_last)
+        self.tokenizer.fix_encoder(device, pick_dtype(settings.train.precision, device))
         own = wanted["tokenizer"] if is_trained_here(settings.tokenizer) else None
         head = TokenHeadConfig(self.tokenizer.config.vocab_size, own)
         config = replace(start.config, architecture=shape, image_size=(settings.size,) * 2, head=head, class_names=())

@@ -62,6 +62,11 @@ class Tokenizer(nn.Module):
             _with_plain_layers(Decoder(n_init=config.code_width, **shape).blocks) if config.has_decoder else None
         )
 
+    def fix_encoder(self, device: torch.device, dtype: torch.dtype) -> None:
+        """For use under autocast at `dtype` alone, which would otherwise cast frozen weights anew in every call."""
+        for group in list(self.encoder.to(device).children())[:-1]:
+            group.to(dtype).to(memory_format=torch.channels_last)
+
     @compilable
     def features(self, mapped: Tensor) -> Tensor:
         """(batch, tokens, width): what the last layer reads."""

@@ -17,7 +17,7 @@ from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
 from beit_adapt.files import published, require_empty, write_json
-from beit_adapt.hardware import inferring, pick_device, pick_workers
+from beit_adapt.hardware import inferring, pick_device, pick_dtype, pick_workers
 from beit_adapt.models.loading import open_weights
 from beit_adapt.models.transfer import vit_at_size
 from pretrain import token_cache
@@ -107,6 +107,7 @@ def run(settings: TokenCacheSettings) -> None:
     parts = sliced(range(len(images)), length)
     missing = ranks.from_first(lambda: [p for p in parts if not token_cache.part_path(settings.out, p.start).exists()])
     mine = ranks.share_of(missing)
+    tokenizer.fix_encoder(device, pick_dtype(settings.train.precision, device))
     writer = CacheWriter(settings, images, tokenizer, side)
     with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
         writer.write(mine, device, progress)

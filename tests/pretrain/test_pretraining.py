@@ -179,3 +179,10 @@ def test_one_token_for_everything_is_warned_of(blank, tmp_path, capsys):
     for command in ("tokenizer --train.lr 1e-5 --size 64",), ("pretrain --size 128 --tokenizer", tmp_path / "0"):
         cli(*command, *common, "--out", tmp_path / str(len(command) - 1))
         assert capsys.readouterr().out.count("get the same token") == blank
+
+
+def test_a_fixed_encoder_gives_the_tokens_of_autocast(tokenizer):
+    plain, fixed, images = open_tokenizer(str(tokenizer)), open_tokenizer(str(tokenizer)), torch.rand(3, 3, 32, 32)
+    fixed.fix_encoder(images.device, torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(fixed.features(images), plain.features(images)) and torch.equal(fixed(images), plain(images))
