@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import dall_e
 import numpy as np
@@ -30,7 +31,7 @@ from beit_adapt.models.architectures import (
 from beit_adapt.models.networks import Classifier, Segmenter
 from beit_adapt.models.transfer import with_own_tables
 from beit_adapt.training.batches import MicroBatches
-from benchmarks.released_step import Recording, as_released
+from benchmarks.released_step import Explicit, as_released
 from benchmarks.samples import PHOTOS, STREETS
 from benchmarks.steps import Step, Workload, street_flags
 from openset_eval.lists import Targets
@@ -43,6 +44,13 @@ NORMALIZED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(IMA
 
 # A GPU would finish the few drawn files before its loaders had started, so it goes through them this often.
 PHOTO_PASSES, STREET_PASSES = (100, 8) if torch.cuda.is_available() else (1, 1)
+
+
+def _loader(samples: Any, device: torch.device, **options: Any) -> DataLoader:
+    """With as many processes as ours gets. They are forked, where this process's default is the slow spawn."""
+    workers = pick_workers(None, device)
+    options |= {"pin_memory": device.type == "cuda", "multiprocessing_context": "fork" if workers else None}
+    return DataLoader(samples, num_workers=workers, **options)
 
 
 class Input(Workload):
@@ -116,10 +124,7 @@ class Scoring(Workload):
     def baseline(self) -> Step:
         model = timm.create_model("beit_base_patch16_224").to(self.device).eval()
         images = ImageFolder(self.folder / "photos", timm.data.create_transform(224, interpolation="bicubic"))
-        workers = pick_workers(None, self.device)
-        options = {"num_workers": workers, "pin_memory": self.device.type == "cuda"}
-        options["multiprocessing_context"] = "fork" if workers else None  # this process's default is the slow spawn
-        loader = DataLoader(ConcatDataset([images] * PHOTO_PASSES), self.settings.batch_size, **options)
+        loader = _loader(ConcatDataset([images] * PHOTO_PASSES), self.device, batch_size=self.settings.batch_size)
 
         def score() -> None:
             with torch.no_grad(), self.autocast():
@@ -144,14 +149,18 @@ class Evaluation(Workload):
     def baseline(self) -> Step:
         model = as_released(self.model)
 
+        def load(files: tuple[Path, Path]) -> tuple[torch.Tensor, np.ndarray]:
+            image = Image.open(files[0]).resize((1024, 512), Image.Resampling.BILINEAR)
+            return transforms.functional.to_tensor(image)[None], np.asarray(Image.open(files[1]))
+
+        pairs = list(zip(self.data.images, self.data.labels, strict=True))
+        loader = _loader(pairs, self.device, batch_size=None, collate_fn=load)
+
         @torch.no_grad()
         def loop() -> None:
-            for path, label in zip(self.data.images, self.data.labels, strict=True):
-                image = Image.open(path).resize((1024, 512), Image.Resampling.BILINEAR)
-                truth = np.asarray(Image.open(label))
+            for inputs, truth in loader:
                 with self.autocast():
-                    inputs = transforms.functional.to_tensor(image)[None].to(self.device)
-                    logits = model.decode(model.encode(inputs, Recording()).levels).float()
+                    logits = model.decode(model.encode(inputs.to(self.device), Explicit()).levels).float()
                 for size in ((512, 1024), truth.shape):
                     logits = F.interpolate(logits, size, mode="bilinear")
                 predicted = logits.softmax(1).argmax(1)[0].cpu().numpy()

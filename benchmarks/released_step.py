@@ -22,6 +22,11 @@ from beit_adapt.models.resizing import resize
 THRESHOLD, MOMENTUM, DISTANCE_WEIGHT = 0.968, 0.999, 0.005
 
 
+class Explicit(SelfAttention):
+    def attend(self, projection: Projection) -> Tensor:
+        return projection.logits().softmax(-1) @ projection.v
+
+
 class Recording(SelfAttention):
     def __init__(self) -> None:
         self.projections: list[Projection] = []

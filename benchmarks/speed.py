@@ -89,9 +89,9 @@ def measure(name: str, side: str, folder: Path, repeats: int) -> dict[str, float
     with workload.countable():
         costs = count_costs(work, device)
     if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # before a graph is recorded, since its replays allocate nothing
         for _ in range(STEPS_TO_RECORD):
             work()
-        torch.cuda.reset_peak_memory_stats()
     seconds = median_seconds(work, max(1, repeats, min(MAX_EXTRA_REPEATS, int(USUAL_SECONDS / first))))
     return {"seconds": seconds, "first_seconds": first, "peak_gb": peak_memory(device) / 1e9} | costs
 
