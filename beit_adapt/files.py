@@ -104,7 +104,8 @@ def filled(folder: Path) -> Iterator[Path]:
 
 def write_json(path: Path, content: Any) -> None:
     with published(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # JSON reads such an escape back
 
 
 def spreadsheet_text(text: str) -> str:

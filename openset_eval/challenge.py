@@ -17,12 +17,12 @@ from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import keep_other_results, write_results
-from beit_adapt.signing import signed
+from beit_adapt.signing import require_replaceable, signed
 from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
-from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, contradictions, plain_path, read_list, require_class_numbers
+from openset_eval.folders import contradictions, read_folder
+from openset_eval.lists import Targets, plain_path, read_list, require_class_numbers
 from openset_eval.metrics import score_curves, score_submission, separation
 from openset_eval.overview import SHEET_FILE, TABLE_FILE, draw_along_the_score, write_table
 from openset_eval.predictions import predict
@@ -131,8 +131,9 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
             write_submission(settings.out / FILE_NAMES[entry], targets, submission)
             say(f"Wrote {settings.out / FILE_NAMES[entry]}.")
         final = submissions.get("adapted", submissions["source_only"])
-        write_table(settings.out / TABLE_FILE, targets, final, model.class_names)
-        say(f"{settings.out / TABLE_FILE} names each image's class, with the least familiar images first.")
+        with signed(settings.out / TABLE_FILE) as table:
+            write_table(table, targets, final, model.class_names)
+        say(f"{table} names each image's class, with the least familiar images first.")
         draw_along_the_score(settings.out / SHEET_FILE, targets, final.scores)
         results["predicted"] = np.bincount(final.classes, minlength=known).tolist()
         _report(targets, submissions, before.scores, results, settings.out)
@@ -143,8 +144,8 @@ def _score_model(name: str, settings: VisdaSettings) -> None:
 def run(settings: VisdaSettings) -> None:
     if settings.model is not None:
         keep_other_results(settings.out, "score", *FILE_NAMES.values(), SHEET_FILE)
-        with signed(settings.out / TABLE_FILE):
-            _score_model(settings.model, settings)
+        require_replaceable(settings.out / TABLE_FILE)
+        _score_model(settings.model, settings)
     elif settings.submission is not None:
         keep_other_results(settings.out, "submission")
         _score_files(settings.submission, settings)

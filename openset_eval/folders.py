@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import aliases, numbered_lines, read_json
-from openset_eval.lists import Targets
+from openset_eval.lists import Targets, plain_path
 
 
 def _objectnet_classes(mappings: Path) -> dict[str, list[int]]:
@@ -90,3 +91,24 @@ def read_folder(root: Path, class_names: Sequence[str], all_unknown: bool | None
     if all_unknown is None:
         labels[list(map(_in_imagenet_o, paths))] = unknown
     return Targets(root, paths, labels, {first: others for first, *others in classes.values() if others}, remarks)
+
+
+def contradictions(targets: Targets, class_names: Sequence[str]) -> list[str]:
+    """A list that numbers only its own classes would score as if the model were wrong. Folders can give that away."""
+    if targets.labels is None:
+        return []
+    numbers = {_loosely(name): number for name, number in class_indices(class_names).items() if not name.isdecimal()}
+
+    def is_odd(folder: str, label: int) -> bool:
+        is_another = label < len(class_names) and _loosely(folder) != _loosely(class_names[label])
+        return is_another and numbers.get(_loosely(folder), label) not in (label, *targets.also_right.get(label, ()))
+
+    folders = (plain_path(path).rpartition("/")[0].rpartition("/")[2] for path in targets.paths)
+    pairs = Counter(zip(folders, targets.labels.tolist(), strict=True))
+    if not (odd := Counter({pair: count for pair, count in pairs.items() if is_odd(*pair)})):
+        return []
+    (folder, label), _ = odd.most_common(1)[0]
+    return [
+        f"{odd.total():,} labels contradict their folders, so the figures may be wrong. Images in {folder}/ have the "
+        f"label {label}, the model's '{class_names[label]}'; its '{folder}' is {numbers[_loosely(folder)]}."
+    ]

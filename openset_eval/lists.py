@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,21 +92,3 @@ def require_class_numbers(targets: Targets, class_names: Sequence[str], file: Pa
             f"classes from 0, so '{class_names[0]}' is 0. Renumber it or, if it already counts so, add "
             f"--known_classes {len(names)}."
         )
-
-
-def contradictions(targets: Targets, class_names: Sequence[str]) -> list[str]:
-    """A list that numbers only its own classes would score as if the model were wrong. Folders can give that away."""
-    if targets.labels is None:
-        return []
-    numbers = {name: number for number, name in enumerate(class_names) if not name.isdecimal()}
-    folders = (plain_path(path).rpartition("/")[0].rpartition("/")[2] for path in targets.paths)
-    counts = Counter(zip(folders, targets.labels.tolist(), strict=True))
-    named = {(folder, label): count for (folder, label), count in counts.items() if folder in numbers}
-    odd = [(folder, label) for folder, label in named if label < len(class_names) and class_names[label] != folder]
-    if not odd:
-        return []
-    folder, label = max(odd, key=named.__getitem__)
-    return [
-        f"{sum(named[pair] for pair in odd):,} labels contradict their folders, so the figures may be wrong. Images in "
-        f"{folder}/ have the label {label}, the model's '{class_names[label]}'; its '{folder}' is {numbers[folder]}."
-    ]

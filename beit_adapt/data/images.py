@@ -25,7 +25,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 BIT_DEPTHS = (8, 10, 12, 16, 32)
-MIN_CLEAR_SHARE, LIGHT_INK = 0.01, 230
+MIN_CLEAR_SHARE = 0.01
+PLAIN_SPAN, LIGHT_INK = 32, 230  # in shades of grey
 UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
 
@@ -126,13 +127,13 @@ def _on_backdrop(image: Image.Image) -> Image.Image:
     """A drawing or cut-out as a viewer shows it. Where clear pixels hide a picture, alpha is depth or a mask."""
     layers = image.convert("RGBA")
     colours, alpha = layers.convert("RGB"), layers.getchannel("A")
-    clear = alpha.point(lambda value: 255 * (value == 0))
-    hidden = ImageStat.Stat(colours, clear)
-    if hidden.count[0] < MIN_CLEAR_SHARE * image.width * image.height or any(
-        low < high for low, high in hidden.extrema
-    ):
+    grey = colours.convert("L")
+    hidden = np.asarray(grey)[np.asarray(alpha) == 0]
+    if len(hidden) < MIN_CLEAR_SHARE * grey.width * grey.height:
         return colours
-    is_light = ImageStat.Stat(colours.convert("L"), alpha).mean[0] > LIGHT_INK
+    if image.format != "WEBP" and np.ptp(np.percentile(hidden, [5, 95])) > PLAIN_SPAN:  # WebP smears what is hidden
+        return colours
+    is_light = ImageStat.Stat(grey, alpha).mean[0] > LIGHT_INK
     return Image.composite(colours, Image.new("RGB", image.size, "black" if is_light else "white"), alpha)
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from beit_adapt.data.pixels import resize_pixels, to_image
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.data.splits import split_folder
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
-from beit_adapt.files import checksum, digest, file_stamp, published, read_json, require_empty, write_json
+from beit_adapt.files import checksum, digest, published, read_json, require_empty, write_json
 from beit_adapt.settings import ShardSettings
 
 DRAFTS = ".partial-shards"  # finished shards wait here for the rest, so that a stopped command can continue
@@ -31,6 +32,24 @@ class _Content(NamedTuple):
     suffix: str
     shrunk: bytes | None
     """None where the file is stored as it is."""
+
+
+class _Shard(NamedTuple):
+    tar: Path
+    record: Path
+    members: Sequence[int]
+    made_from: str
+
+    def is_written(self) -> bool:
+        return self.tar.exists() and self.record.exists() and read_json(self.record)["made_from"] == self.made_from
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Changes with a file's permissions too, since those can mend a fault."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ()
 
 
 class _SplitWriter:
@@ -54,7 +73,7 @@ class _SplitWriter:
         if (scale := (self.settings.shorter_side or np.inf) / min(height, width)) >= 1:
             return _Content(path.suffix[1:].lower(), None)
         with opened(path, path) as header:
-            kind = "jpeg" if header.format in ("JPEG", "MPO") else "png"
+            kind = "jpeg" if header.format in ("JPEG", "MPO", "WEBP") else "png"
         smaller = to_image(resize_pixels(pixels, (round(height * scale), round(width * scale)), "bicubic"))
         smaller.save(encoded := io.BytesIO(), kind, quality=JPEG_QUALITY)
         return _Content(kind, encoded.getvalue())
@@ -72,43 +91,41 @@ class _SplitWriter:
         }
         return sample if (label := self._label(index)) == NO_LABEL else sample | {"cls": str(label).encode()}
 
-    def _made_from(self, members: Sequence[int]) -> str:
-        paths = map(self.images.source, members)
-        stamps = [file_stamp(path) if path.exists() else path for path in paths]
-        return digest([members, stamps, list(map(self._label, members)), self.settings.shorter_side])
+    def _plan(self, name: str, members: Sequence[int]) -> _Shard:
+        stamps = [(str(path), _stamp(path)) for path in map(self.images.source, members)]
+        made_from = digest([members, stamps, list(map(self._label, members)), self.settings.shorter_side])
+        tar = self.settings.out / DRAFTS / name
+        return _Shard(tar, tar.with_suffix(".json"), members, made_from)
 
-    def _is_written(self, tar: Path, members: Sequence[int]) -> bool:
-        record = tar.with_suffix(".json")
-        return tar.exists() and record.exists() and read_json(record)["made_from"] == self._made_from(members)
-
-    def _write_shard(self, tar: Path, members: Sequence[int], contents: Iterator[_Content | DamagedImage]) -> None:
+    def _write_shard(self, shard: _Shard, contents: Iterator[_Content | DamagedImage]) -> None:
+        tar, members = shard.tar, shard.members
         faults = []
-        tar.with_suffix(".json").unlink(missing_ok=True)
+        shard.record.unlink(missing_ok=True)
         with published(tar) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
             for index, content in zip(members, contents, strict=True):
                 if isinstance(content, DamagedImage):
                     faults.append(str(content))
                 else:
                     writer.write(self._sample(index, content))
-        record = {"made_from": self._made_from(members), "faults": faults, "checksum": checksum(tar)}
-        write_json(tar.with_suffix(".json"), record | {"length": len(members) - len(faults)})
+        record = {"made_from": shard.made_from, "faults": faults, "checksum": checksum(tar)}
+        write_json(shard.record, record | {"length": len(members) - len(faults)})
 
     def write(self, prefix: str) -> dict[str, Any]:
         """Returns the split's entry in the list."""
         images, settings = self.images, self.settings
         order = np.random.default_rng(settings.seed).permutation(len(images)).tolist()
         groups = enumerate(sliced(order, settings.samples_per_shard))
-        planned = {settings.out / DRAFTS / f"{prefix}-{number:06d}.tar": members for number, members in groups}
-        missing = {tar: members for tar, members in planned.items() if not self._is_written(tar, members)}
+        planned = [self._plan(f"{prefix}-{number:06d}.tar", members) for number, members in groups]
+        missing = [shard for shard in planned if not shard.is_written()]
         if kept := len(planned) - len(missing):
             say(f"Continuing with {kept:,} of {len(planned):,} shards already written.")
-        unread = list(flatten(missing.values()))
+        unread = [index for shard in missing for index in shard.members]
         contents = read_all(lambda at: self._content(unread[at]), len(unread), "Sharding")
-        for tar, members in missing.items():
-            self._write_shard(tar, members, islice(contents, len(members)))
+        for shard in missing:
+            self._write_shard(shard, islice(contents, len(shard.members)))
         next(contents, None)  # ends the loaders and the bar
 
-        records = {tar: read_json(tar.with_suffix(".json")) for tar in planned}
+        records = {shard.tar: read_json(shard.record) for shard in planned}
         faults = sorted(flatten(record["faults"] for record in records.values()))
         if 2 * len(faults) > len(images):
             raise UserError(f"{len(faults):,} of the {len(images):,} images in {images.root} fail so: {faults[0]}")
@@ -126,7 +143,18 @@ class _SplitWriter:
         }
 
 
+def _move_into_place(out: Path) -> None:
+    for name in flatten(split["filenames"] for split in read_json(out / INFO_FILE)["splits"].values()):
+        if not (out / name).exists():
+            (out / DRAFTS / name).replace(out / name)
+    shutil.rmtree(out / DRAFTS)
+
+
 def run(settings: ShardSettings) -> None:
+    if (settings.out / INFO_FILE).exists() and (settings.out / DRAFTS).exists():
+        _move_into_place(settings.out)
+        say(f"An earlier command had written all its shards, which are now in {settings.out}.")
+        return
     require_empty(settings.out)
     if not settings.images.is_dir():
         raise UserError(f"{settings.images} is a file. Give a folder of images.")
@@ -143,6 +171,4 @@ def run(settings: ShardSettings) -> None:
     splits = {split: writer.write(split if len(writers) > 1 else "shard") for split, writer in writers.items()}
     # The list comes first, and shows up any missing shard.
     write_json(settings.out / INFO_FILE, {"format_version": FORMAT_VERSION, "class_names": classes, "splits": splits})
-    for name in flatten(split["filenames"] for split in splits.values()):
-        (settings.out / DRAFTS / name).replace(settings.out / name)
-    shutil.rmtree(settings.out / DRAFTS)
+    _move_into_place(settings.out)

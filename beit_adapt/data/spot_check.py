@@ -34,11 +34,11 @@ def _lost_range(image: Image.Image) -> tuple[int, int] | None:
 
 def _is_stack(image: Image.Image) -> bool:
     """A smaller second page is a preview, and a camera's second JPEG is a map of depth or gain."""
-    if image.format == "MPO" or not getattr(image, "is_animated", False):
-        return False
     first = image.size
-    image.seek(1)
-    return image.size == first
+    with suppress(Exception):  # there is no second page, or it is damaged
+        image.seek(1)
+        return image.format != "MPO" and image.size == first
+    return False
 
 
 def spot_check(root: Path, names: Sequence[str]) -> None:

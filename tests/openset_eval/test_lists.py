@@ -9,8 +9,8 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.errors import UserError
-from openset_eval.folders import read_folder
-from openset_eval.lists import Targets, contradictions, plain_path, read_list, require_class_numbers
+from openset_eval.folders import contradictions, read_folder
+from openset_eval.lists import Targets, plain_path, read_list, require_class_numbers
 from openset_eval.metrics import score_submission, subsets
 from openset_eval.submissions import Submission
 from tests.support import cli, noise, refusal, results, save
@@ -202,10 +202,12 @@ def test_class_folders_match_whatever_their_case_separators_and_depth(tmp_path):
 
 
 def test_labels_that_contradict_their_folders_are_remarked_on(tmp_path):
-    paths, names = ["x/fox/a.jpg", "x/fox/b.jpg", "dog/a.jpg", "owl/a.jpg"], ("cat", "dog", "fox")
+    paths, names = ["x/fox/a.jpg", "x/fox/b.jpg", "Dog/a.jpg", "owl/a.jpg"], ("cat", "dog", "fox")
     assert not contradictions(Targets(tmp_path, paths, np.array([2, 2, 3, 0])), names)  # ImageNet-O's dogs are unknown
     (remark,) = contradictions(Targets(tmp_path, paths, np.array([1, 1, 0, 2])), names)
     assert remark.startswith("3 labels") and "fox/ have the label 1, the model's 'dog'; its 'fox' is 2" in remark
+    in_english = [f"name {number}" for number in range(1000)]
+    assert contradictions(Targets(tmp_path, ["n01443537/a.jpg"], np.array([0])), in_english)  # ImageNet-R's own numbers
 
 
 def test_the_threshold_and_each_classes_accuracy(tmp_path):

@@ -241,3 +241,19 @@ def test_folders_beside_the_split_are_named(tmp_path, capsys):
         save(noise(4, 4), tmp_path / name / "1.png")
     open_images(str(tmp_path))
     assert "taking train/, and not test/, unlabeled/." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif"])
+def test_a_stack_that_is_cut_anywhere_does_not_stop_its_set(name, tmp_path):
+    path = save(noise(4, 4), tmp_path / name, save_all=True, append_images=[Image.fromarray(noise(4, 4, seed=1))] * 2)
+    whole = path.read_bytes()
+    for kept in range(0, len(whole), 3):
+        path.write_bytes(whole[:kept])
+        assert len(open_images(str(tmp_path))) == 1
+
+
+@pytest.mark.parametrize("name", ["lossy.webp", "erased.png"])
+def test_a_little_dirt_under_a_clear_ground_is_no_picture(name, tmp_path):
+    layers = np.zeros((96, 96, 4), np.uint8)
+    layers[:4, :4, :3], layers[40:44, :, 3], layers[60:64, 60:64] = 255, 255, (255, 0, 0, 255)
+    assert np.mean(read_image(save(layers, tmp_path / name))) > 235

@@ -19,6 +19,7 @@ from beit_adapt.data import tar_index
 from beit_adapt.data.addresses import open_images
 from beit_adapt.data.image_sets import FolderImages
 from beit_adapt.data.order import SampleOrder, are_mixed
+from beit_adapt.data.sharding import DRAFTS
 from beit_adapt.data.shards import pick_split
 from beit_adapt.errors import ImageOutOfReach, UserError
 from tests.support import Payload, cli, labelled, noise, png, refusal, save, served, write_tar
@@ -330,7 +331,7 @@ def test_a_stopped_sharding_keeps_the_shards_whose_files_are_unchanged(shards, w
     monkeypatch.setattr("beit_adapt.data.loader.FILES_PER_TASK", 20)
     monkeypatch.setattr(FolderImages, "pixels", partialmethod(counted, limit=45))
     assert "has gone" in refusal(*command)
-    os.utime(read[0], (0, 0))
+    read[0].chmod(0o600)
     read.clear()
     monkeypatch.setattr(FolderImages, "pixels", partialmethod(counted, limit=None))
     cli(*command)
@@ -378,3 +379,17 @@ def test_a_cache_that_cannot_hold_the_window_is_refused(shards, monkeypatch):
         monkeypatch.setenv("BEIT_ADAPT_SHARD_CACHE_GB", str(budget))
         with pytest.raises(UserError, match=cause):
             remote.order(0)
+
+
+def test_sharding_continues_after_a_stop_in_its_last_moves(shards, world, tmp_path):
+    out = shutil.copytree(shards, tmp_path / "out")
+    (out / DRAFTS).mkdir()
+    (out / "shard-000002.tar").rename(out / DRAFTS / "shard-000002.tar")
+    cli("shard", world / "objects/day", "--samples_per_shard 20 --out", out)
+    assert sorted(os.listdir(out)) == sorted(os.listdir(shards)) and len(open_images(str(out))) == 48
+
+
+def test_a_broken_file_whose_name_is_not_utf8_is_left_out(tmp_path, capfd):
+    (folder_of(tmp_path / "images", a=1) / os.fsdecode(b"caf\xe9.jpg")).touch()
+    cli("shard", tmp_path / "images", "--out", tmp_path / "out")
+    assert "Wrote 1 of 2" in capfd.readouterr().out
