@@ -1,5 +1,6 @@
 """Reading users' text, publishing files whole or not at all, and the cache."""
 
+import csv
 import hashlib
 import json
 import os
@@ -106,6 +107,15 @@ def write_json(path: Path, content: Any) -> None:
     with published(path) as draft:
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # JSON reads such an escape back
+
+
+@contextmanager
+def csv_rows(path: Path, header: Iterable[str]) -> Iterator[Any]:
+    """A writer for a table that is published whole."""
+    with published(path) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(header)
+        yield rows
 
 
 def spreadsheet_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """`beit-adapt predict`: masks from a segmenter, or a table from a classifier."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from beit_adapt.data.mask_names import without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import DamagedImage, UserError, require_finite, some
-from beit_adapt.files import aliases, published, spreadsheet_text
+from beit_adapt.files import aliases, csv_rows, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
 from beit_adapt.models.loading import load_model
@@ -82,13 +81,7 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
 
     groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
     loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
-    with (
-        signed(table),
-        published(table) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        rows = csv.writer(file)
-        rows.writerow(COLUMNS)
+    with signed(table), csv_rows(table, COLUMNS) as rows:
         for paths, batch, new_faults in track(loaded, "Predicting", len(groups)):
             faults += new_faults
             if paths:

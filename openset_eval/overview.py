@@ -1,6 +1,5 @@
 """What a model made of the target, for people: a table by name, and pictures along the unknown score."""
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 from PIL import ImageOps
 
 from beit_adapt.data.images import read_image
-from beit_adapt.files import published, spreadsheet_text
+from beit_adapt.files import csv_rows, spreadsheet_text
 from beit_adapt.pictures import save_sheet
 from openset_eval.lists import Targets
 from openset_eval.submissions import Submission
@@ -22,9 +21,7 @@ def write_table(file: Path, targets: Targets, submission: Submission, class_name
     """The least familiar image comes first."""
     names = list(map(spreadsheet_text, class_names))
     classes, scores = submission.classes.tolist(), submission.scores.tolist()
-    with published(file) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
-        rows = csv.writer(stream)
-        rows.writerow(["path", "class", "name", "unknown_score"])
+    with csv_rows(file, ["path", "class", "name", "unknown_score"]) as rows:
         for index in np.argsort(-submission.scores, kind="stable").tolist():
             rows.writerow(
                 [spreadsheet_text(targets.paths[index]), classes[index], names[classes[index]], scores[index]]

@@ -73,10 +73,8 @@ class TokenizerTask(UnlabelledTask):
         yield Pass(loss, {"reconstruction": reconstruction, "kl": kl, "imbalance": imbalance})
 
     def review(self, terms: dict[str, Any]) -> dict[str, Any]:
-        in_use = self.settings.vocab_size / math.exp(
-            terms["imbalance"] or 0
-        )  # the perplexity of a micro-batch's tokens
-        self.warn_of_few_tokens(in_use < MIN_TOKENS_IN_USE)
+        perplexity = self.settings.vocab_size / math.exp(terms["imbalance"] or 0)
+        self.warn_of_few_tokens(perplexity < MIN_TOKENS_IN_USE)
         return terms
 
     def evaluate(self) -> Results:

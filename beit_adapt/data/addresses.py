@@ -29,12 +29,14 @@ def open_images(address: str, split: str = "train") -> ImageSet:
     tars = [name for name in entries if name.endswith(".tar")]
     if tars and INFO_FILE not in entries and any(map(is_image, files_below(path))):
         raise UserError(f"{path} holds both images and archives ({some(tars, 3)}). Move one kind away.")
-    if INFO_FILE not in entries and not tars and (inner := sorted(path.glob(f"[!.]*/{INFO_FILE}"))):
+    if tars or INFO_FILE in entries:
+        return LocalShards(path, tars, split)
+    if inner := sorted(path.glob(f"[!.]*/{INFO_FILE}")):
         raise UserError(
             f"{path} holds shards in {inner[0].parent.name}/, which cannot be mixed with other data. Give that folder, "
             "or shard a folder of links to all the images."
         )
-    return LocalShards(path, tars, split) if tars or INFO_FILE in entries else FolderImages(path)
+    return FolderImages(path)
 
 
 def is_trained_on(val: ImageSet, training: ImageSet) -> bool:

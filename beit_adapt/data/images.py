@@ -125,12 +125,12 @@ def is_cut_to_top_byte(image: Image.Image) -> bool:
 
 def _on_backdrop(image: Image.Image) -> Image.Image:
     """A drawing or cut-out as a viewer shows it. Where clear pixels hide a picture, alpha is depth or a mask."""
-    layers = image.convert("RGBA")
+    layers = image if image.mode == "RGBA" else image.convert("RGBA")
     colours, alpha = layers.convert("RGB"), layers.getchannel("A")
+    if alpha.histogram()[0] < MIN_CLEAR_SHARE * image.width * image.height:
+        return colours
     grey = colours.convert("L")
     hidden = np.asarray(grey)[np.asarray(alpha) == 0]
-    if len(hidden) < MIN_CLEAR_SHARE * grey.width * grey.height:
-        return colours
     if image.format != "WEBP" and np.ptp(np.percentile(hidden, [5, 95])) > PLAIN_SPAN:  # WebP smears what is hidden
         return colours
     is_light = ImageStat.Stat(grey, alpha).mean[0] > LIGHT_INK

@@ -118,9 +118,10 @@ def _cache_bytes() -> float:
 
 def _make_room(cache: Path) -> None:
     """Drop the oldest shards. The window moves on, so those are the ones that training has left behind."""
+    budget = _cache_bytes()
     with FileLock(cache / "pruning.lock"):
         stamps = sorted((file_stamp(path) for path in cache.glob("[!.]*.tar")), key=lambda stamp: -stamp[2])
         for (name, _, _), kept in zip(stamps, accumulate(size for _, size, _ in stamps), strict=True):
-            if kept > _cache_bytes():
+            if kept > budget:
                 with suppress(Timeout), FileLock(Path(name).with_suffix(".lock"), timeout=0):
                     Path(name).unlink()

@@ -36,9 +36,12 @@ class _Content(NamedTuple):
 
 class _Shard(NamedTuple):
     tar: Path
-    record: Path
     members: Sequence[int]
     made_from: str
+
+    @property
+    def record(self) -> Path:
+        return self.tar.with_suffix(".json")
 
     def is_written(self) -> bool:
         return self.tar.exists() and self.record.exists() and read_json(self.record)["made_from"] == self.made_from
@@ -94,8 +97,7 @@ class _SplitWriter:
     def _plan(self, name: str, members: Sequence[int]) -> _Shard:
         stamps = [(str(path), _stamp(path)) for path in map(self.images.source, members)]
         made_from = digest([members, stamps, list(map(self._label, members)), self.settings.shorter_side])
-        tar = self.settings.out / DRAFTS / name
-        return _Shard(tar, tar.with_suffix(".json"), members, made_from)
+        return _Shard(self.settings.out / DRAFTS / name, members, made_from)
 
     def _write_shard(self, shard: _Shard, contents: Iterator[_Content | DamagedImage]) -> None:
         tar, members = shard.tar, shard.members
