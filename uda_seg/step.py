@@ -117,7 +117,7 @@ class AdaptationStep:
             "source": (labels, balance),  # Eq. 2
             "mixed": (mixed_labels, mixed_balance * q),  # Eq. 3
             "t2s": (labels, balance if as_in_paper else balance * q),  # Eq. 4
-            "s2t": (mixed_labels, mixed_balance * q if as_in_paper else mixed_balance),
+            "s2t": (mixed_labels, mixed_balance * (q if as_in_paper else from_source | real)),
         }
         relay = Relay(features.levels, len(streams))
         for stream, levels in zip(streams, relay.streams, strict=True):
