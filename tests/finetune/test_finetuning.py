@@ -6,9 +6,11 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from sklearn.metrics import top_k_accuracy_score
 
 from beit_adapt import load_model
 from beit_adapt.data.addresses import open_images
+from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.data.pixels import centre_crop
 from finetune.balancing import BalancedOrder, balanced_order
 from finetune.settings import UnknownClassSettings
@@ -42,6 +44,8 @@ def test_one_run_goes_from_low_to_high_resolution(trainers, world, tmp_path):
     assert (config.image_size, config.architecture.grid, config.head.crop_ratio) == ((48, 48), (6, 6), 1.0)
     assert [metrics(tmp_path)[step]["lr"] for step in (0, 4)] == pytest.approx([2e-3, 3e-4])
     assert results(tmp_path)["top5"] == 100 > results(tmp_path)["acc"]
+    phases = task_of(trainers).phases()
+    assert [(phase.train.layer_decay, phase.train.weight_decay) for phase in phases] == [(0.85, 0.05), (0.85, 1e-8)]
 
 
 def test_a_linear_probe_leaves_the_backbone_alone(classifier, world, tmp_path):
@@ -155,3 +159,54 @@ def test_a_model_that_stretches_does_so_in_other_libraries_too(trainers, tmp_pat
     image = Image.fromarray(pixels)
     for theirs in (timm.data.create_transform(**stated)(image), processor(image, return_tensors="pt").pixel_values[0]):
         torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)
+
+
+def test_inputs_are_blended_as_their_targets_and_meshes_are_normalised_alike(trainers):
+    task = task_of(trainers, "--augment.mixup 5 --augment.smoothing 0 --unknown.noise 0 --unknown.jitter 0")
+    shades = torch.tensor([0.1, 0.3, 0.6, 0.9])
+    seed_all(0, Stream.MICRO_BATCH)
+    batch = task.augment({"image": shades.view(4, 1, 1, 1).repeat(1, 3, 32, 32), "label": torch.arange(4)}, 0)
+    *blends, mesh = batch["inputs"] * task.model.std + task.model.mean
+    assert batch["targets"][:4].max() < 0.95
+    torch.testing.assert_close(torch.stack(blends).mean((1, 2, 3)), batch["targets"][:4, :4] @ shades)
+    assert (mesh[..., None] - shades).abs().amin(-1).max() < 1e-5
+
+
+@pytest.mark.parametrize("chance", [0, 1])
+def test_erasing_and_the_meshes_noise_follow_their_settings(chance, trainers):
+    flags = f"--augment.erasing {chance} --unknown.noise {chance} --augment.mixup 0 --unknown.jitter 0"
+    batch = task_of(trainers, flags).augment({"image": torch.full((4, 3, 32, 32), 0.5), "label": torch.arange(4)}, 0)
+    assert (batch["inputs"].std((2, 3)).amax(1) > 1e-4).tolist() == [bool(chance)] * 5
+
+
+@pytest.mark.parametrize("magnitude", [0, 9])
+def test_rand_augment_follows_its_setting(magnitude, trainers, tmp_path):
+    for name in ("a", "b"):
+        save(np.full((32, 32, 3), (200, 90, 30), np.uint8), tmp_path / name / "0.png")
+    task = task_of(trainers, f"--augment.rand_augment {magnitude} --data", tmp_path)
+    seed_all(0, Stream.MICRO_BATCH)
+    assert (len({int(task.sample(position)["image"].sum()) for position in range(30)}) > 5) == bool(magnitude)
+
+
+def test_validation_scores_are_scikit_learns(trainers, tmp_path):
+    labels = np.arange(40) % 8
+    images = [noise(40, 56, seed) for seed in range(40)]
+    for index, pixels in enumerate(images):
+        save(pixels, tmp_path / f"{labels[index]}/{index:02d}.png")
+    task = task_of(trainers, "--train.micro_batch_size 4 --data", tmp_path, "--val", tmp_path)
+    model = task.model.eval()
+    crops = torch.stack([centre_crop(torch.from_numpy(pixels).permute(2, 0, 1), (32, 32), 0.875) for pixels in images])
+    seen, logits = [], torch.randn(40, 9)
+
+    def answer(_, arguments, output):
+        """Drawn logits for the images. Meshes, which are floats, are surely unknown."""
+        if arguments[0].is_floating_point():
+            return output.index_fill(1, torch.tensor(8), 50)
+        seen.extend(places := [next(n for n in range(40) if torch.equal(crops[n], crop)) for crop in arguments[0]])
+        return logits[places]
+
+    with torch.no_grad(), model.register_forward_hook(answer):
+        found = task.evaluate()
+    expected = [100 * top_k_accuracy_score(labels, logits[:, :8], k=k) for k in (1, 5)]
+    assert [found["acc"], found["top5"]] == pytest.approx(expected) and expected[1] < 100
+    assert found["mesh_auroc"] == 100 and sorted(seen) == list(range(40))

@@ -73,7 +73,26 @@ def test_adaptation_steps_back_with_too_few_images():
     assert np.array_equal(after, inputs[3]) and "under 100 images" in account["reason"]
 
 
-def test_adaptation_steps_back_when_clusters_are_not_classes():
+@pytest.mark.parametrize(("share", "used"), [(0.05, True), (0.2, False)])
+def test_adaptation_steps_back_when_it_overturns_sure_predictions(share, used, monkeypatch):
+    refit = lambda _, logits, *__: (logits.argmax(1) + (torch.rand(len(logits)) < share)) % 5  # noqa: E731
+    monkeypatch.setattr(adaptation, "_refit", refit)
+    _, inputs = shifted_clusters(5, 2000)
+    after, account = adapt(*inputs, AdaptSettings())
+    assert account["used"] == used != np.array_equal(after, inputs[3])
+
+
+def test_unknown_images_neither_shape_the_classes_nor_count_as_sure():
+    centres, labels = torch.randn(5, 64), torch.arange(1000) % 5
+    features, weight = centres[labels] + 1.4 * torch.randn(1000, 64), centres + 1.2 * torch.randn(5, 64)
+    # The unknown half lies near the next class, where the head's error takes it for this one.
+    features[500:] += (centres.roll(-1, 0) - centres + 1.5 * (weight - centres))[labels[500:]]
+    before = (features @ weight.T).argmax(1)
+    after, _ = adapt(features[:, None], weight, torch.zeros(5), before.numpy(), np.arange(1000.0), AdaptSettings())
+    assert (before == labels)[:500].float().mean() + 0.03 < (after == labels.numpy())[:500].mean() > 0.97
+
+
+def test_clusters_that_are_not_classes_change_nothing():
     labels, styles = torch.arange(600) % 3, torch.arange(600) // 200
     labels = torch.where(torch.rand(600) < 0.6, styles, labels)  # each style leans to one class
     features = torch.cat([torch.eye(3)[labels], 20 * torch.eye(3)[styles]], 1) + 0.05 * torch.randn(600, 6)

@@ -1,17 +1,22 @@
 import csv
 import os
 import shutil
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from PIL import Image
 
+from beit_adapt import load_model
+from beit_adapt.data.pixels import centre_crop, read_pixels
+from beit_adapt.models.folder import write_folder
 from beit_adapt.models.networks import Classifier
 from openset_eval import source_statistics
-from openset_eval.features import PLAIN, target_image
+from openset_eval.features import FOR_ADAPTATION, PLAIN, target_image
 from openset_eval.lists import Targets
-from tests.support import cli, refusal, results
+from tests.support import cli, refusal, results, save
 
 FILES = ("source_only_pred.txt", "adapt_pred.txt")
 
@@ -169,3 +174,31 @@ def test_an_unlabelled_target_comes_back_by_name_and_by_score(classifier, world,
     assert all(text in page for text in ("by their unknown score", "Adaptation was not used", f"<td>{flat}</td>"))
     table.write_text("checked by hand")
     assert "edited since" in refusal(*command)
+
+
+def test_predictions_and_source_statistics_are_those_of_the_plain_model(classifier, world, tmp_path):
+    model = load_model(classifier)
+    model.head.bias.data = torch.randn(5)
+    write_folder(tmp_path / "model", model.config, model.state_dict())
+    by_class = [
+        sorted((world / "objects/day" / name).iterdir())[:count] for count, name in enumerate(model.class_names, 1)
+    ]
+    files = [save(Image.open(file), tmp_path / "source" / file.parent.name / file.name) for file in chain(*by_class)]
+    (tmp_path / "list.txt").write_text("\n".join(map(str, files)))
+    data = "--list", tmp_path / "list.txt", "--source", tmp_path / "source"
+    cli("visda --precision fp32 --score max_softmax --model", tmp_path / "model", *data, "--out", tmp_path / "out")
+
+    crops = torch.stack([centre_crop(read_pixels(file), (32, 32), 0.875) for file in files])
+    confidences, classes = model(crops)[:, :4].softmax(1).max(1)
+    found = np.loadtxt(tmp_path / "out" / FILES[0], usecols=(1, 2))
+    assert found[:, 0].tolist() == classes.tolist() and np.corrcoef(found[:, 1], confidences.detach())[0, 1] < -0.9999
+    stored, unit = np.load(tmp_path / "out/source_statistics.npz"), F.normalize(model.embed(model.normalize(crops)))
+    assert stored["class_counts"].tolist() == [1, 2, 3, 4]
+    sums = torch.stack([part.sum(0) for part in unit.detach().split([1, 2, 3, 4])])
+    np.testing.assert_allclose(stored["unit_class_sums"], sums, atol=1e-5)
+
+
+def test_adaptation_sees_a_smaller_view_and_a_larger_mirrored_one(classifier):
+    pixels = torch.arange(64, dtype=torch.uint8).expand(3, 64, 64)
+    views = [view(pixels, load_model(classifier))[0, 0].int() for view in FOR_ADAPTATION]
+    assert [(len(row), bool(row[0] > row[-1])) for row in views] == [(32, False), (24, False), (40, True)]

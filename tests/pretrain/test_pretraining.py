@@ -1,4 +1,6 @@
+import math
 import random
+from unittest.mock import Mock
 
 import dall_e
 import pytest
@@ -6,8 +8,13 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.stats import ks_2samp
+from torch.distributions import Categorical, Laplace, kl_divergence
+from torchvision.transforms import RandomResizedCrop
 
+from beit_adapt.data.colour import apply_changes
 from beit_adapt.data.images import to_tensor
+from beit_adapt.data.loader import collate
 from beit_adapt.data.masking import BlockMasker
 from beit_adapt.errors import UserError
 from beit_adapt.models.folder import write_folder
@@ -17,8 +24,9 @@ from pretrain.settings import MaskSettings
 from pretrain.task import PretrainTask
 from pretrain.tokenizer import Tokenizer
 from pretrain.tokenizer_files import open_tokenizer
-from pretrain.views import model_view, tokenizer_view
-from tests.support import Payload, cli, metrics, noise, refusal, save, served, settings_for
+from pretrain.tokenizer_task import TokenizerTask
+from pretrain.views import draw_box, model_view, tokenizer_view
+from tests.support import Payload, cli, metrics, noise, randomized, refusal, save, served, settings_for
 
 SMALL = {"n_hid": 64, "n_blk_per_group": 1, "vocab_size": 512}
 
@@ -77,6 +85,55 @@ def test_both_views_show_one_crop_with_one_token_a_patch(trainers):
     sample = PretrainTask(settings, torch.device("cpu")).sample(0)
     assert sample["image"].shape == (3, 96, 96) and sample["small_image"].shape == (3, 48, 48)
     assert (torch.nn.functional.avg_pool2d(sample["image"].float(), 2) - sample["small_image"]).abs().mean() < 2
+
+
+def test_blocks_have_aspect_ratios_from_a_third_to_three():
+    random.seed(0)
+    firsts = (torch.tensor(list(BlockMasker((40, 40), 400, 200).rectangles()[0])) for _ in range(200))
+    aspects = [len((patches // 40).unique()) / len((patches % 40).unique()) for patches in firsts]
+    assert (min(aspects), max(aspects)) == pytest.approx((0.3, 1 / 0.3), rel=0.15)
+
+
+def test_crops_are_drawn_as_torchvisions():
+    random.seed(0)
+    image = torch.empty(3, 300, 400)
+    boxes, mirrored = zip(*(draw_box(image, 0.08) for _ in range(2000)), strict=True)
+    theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
+    for ours, expected in zip(torch.tensor(boxes).T, torch.tensor(theirs).T, strict=True):  # top, left, height, width
+        assert ks_2samp(ours, expected).pvalue > 0.001
+    assert 900 < sum(mirrored) < 1100
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_the_loss_is_over_the_masked_patches_of_the_recoloured_views(cached, trainers):
+    task = PretrainTask(settings_for(trainers["pretrain"], "--out unused"), torch.device("cpu"))
+    model, batch = randomized(task.model), collate([task.sample(position) for position in range(4)])
+    images, small_images = apply_changes([batch["image"] / 255, batch["small_image"] / 255], batch["changes"])
+    tokens, positions = task.tokenizer(small_images), batch["positions"]
+    expected = torch.nn.functional.cross_entropy(model(images, positions).mT, tokens.gather(1, positions))
+    if cached:
+        del batch["small_image"]
+        batch["tokens"] = tokens
+    assert next(task.passes(batch, 0)).loss.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_tokenizers_loss_is_the_negative_evidence_bound(trainers, monkeypatch):
+    settings = settings_for(trainers["tokenizer"], "--train.steps 100 --usage_weight 0.5 --out unused")
+    task, images = TokenizerTask(settings, torch.device("cpu")), torch.rand(3, 3, 16, 16)
+    location, log_scale = torch.randn(2, 3, 3, 16, 16)
+    monkeypatch.setattr(task.model, "decode", lambda *_: (location, log_scale))
+    monkeypatch.setattr("torch.nn.functional.gumbel_softmax", relax := Mock())
+    *_, done = (next(task.passes({"image": images}, step)) for step in (0, 25, 50))
+    last = settings.final_temperature
+    assert [call.kwargs["tau"] for call in relax.call_args_list] == pytest.approx([1, (1 + last) / 2, last])
+
+    logits = task.model.logits(images).flatten(0, 1)
+    posterior, uniform = Categorical(logits=logits), Categorical(torch.ones(settings.vocab_size))
+    reconstruction = -Laplace(location, log_scale.exp()).log_prob((0.8 * images + 0.1).logit()).mean() - math.log(2)
+    kl = kl_divergence(posterior, uniform).mean()
+    imbalance = kl_divergence(Categorical(posterior.probs.mean(0)), uniform)
+    torch.testing.assert_close(done.terms, {"reconstruction": reconstruction, "kl": kl, "imbalance": imbalance})
+    torch.testing.assert_close(done.loss, reconstruction + settings.kl_weight * kl / (3 * 8 * 8) + 0.5 * imbalance)
 
 
 @pytest.fixture(scope="module")

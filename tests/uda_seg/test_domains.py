@@ -336,3 +336,11 @@ def test_margins_that_leave_no_pseudo_labels_are_refused(trainers, tmp_path):
     assert "no pseudo-labels in 96 rows" in refusal(
         trainers["uda"], "--teacher.image_margins [30,66,0] --out", tmp_path
     )
+
+
+def test_crops_are_redrawn_while_one_class_has_three_quarters(tmp_path):
+    mask = np.zeros((32, 128), np.uint8)
+    mask[:16, 64:] = 1
+    files = save(noise(32, 128), tmp_path / "image.png"), save(mask, tmp_path / "label.png"), Coding.plain(("a", "b"))
+    random.seed(0)
+    assert all(Cropper(None, (32, 32), 1).labelled(*files)[1].float().mean() > 0.25 for _ in range(30))

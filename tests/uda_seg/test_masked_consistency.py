@@ -65,6 +65,15 @@ def test_blocks_hide_an_exact_count_in_larger_runs_than_tokens_do():
     assert blocks.diff().sum() < tokens.diff().sum() / 3
 
 
+def test_with_nothing_hidden_the_loss_is_that_of_the_targets_pseudo_labels():
+    student, batch = small_segmenter("mit"), small_batch()
+    logits = student(batch["target"])
+    confidence, pseudo = logits.softmax(1).max(1)
+    flags = "--mic.enabled true --mic.share 0 --augment.jitter_chance 0 --augment.blur_chance 0 --teacher.threshold"
+    found = take(AdaptationStep(student, step_settings(flags, confidence.median().item())), batch).terms["masked"]
+    assert found.item() == pytest.approx(0.5 * F.cross_entropy(logits, pseudo).item(), rel=1e-3)
+
+
 def test_with_source_the_first_half_learns_true_labels():
     student, batch = small_segmenter("mit"), small_batch()
     flags = "--mic.enabled true --mic.share 0 --mic.colour false --mic.with_source true --teacher.threshold 1"

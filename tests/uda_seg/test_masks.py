@@ -206,12 +206,13 @@ def test_real_benchmark_labels(folder, layout, real_data):
 
 
 def test_synthias_class_is_in_the_red_of_16_bits(tmp_path):
-    save(noise(1, 5), tmp_path / "RGB/0000001.png")
+    ids = [3, 4, 2, 21, 5, 7, 15, 9, 6, 16, 1, 10, 17, 8, 18, 19, 20, 12, 11, 0, 13, 14, 22]
+    save(noise(1, len(ids)), tmp_path / "RGB/0000001.png")
     (tmp_path / "GT/LABELS").mkdir(parents=True)
-    blue_green_red = np.array([[[0, 3000, value] for value in (3, 21, 1, 11, 22)]], np.uint16)
+    blue_green_red = np.array([[[0, 3000, value] for value in ids]], np.uint16)
     cv2.imwrite(str(tmp_path / "GT/LABELS/0000001.png"), blue_green_red)
     data = LabelledSplit(tmp_path, "train")
-    assert read_mask(data.labels[0], data.coding(STREETS)).tolist() == [[0, 3, 10, 18, 255]]
+    assert read_mask(data.labels[0], data.coding(STREETS)).tolist() == [[*range(19), *[255] * 4]]
 
 
 def test_acdcs_clear_weather_twins_stay_out(tmp_path):

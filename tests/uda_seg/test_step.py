@@ -1,6 +1,7 @@
 import json
 from copy import deepcopy
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from beit_adapt.models.importing import import_weights
 from benchmarks.released_step import ReleasedStep
 from tests.support import ROOT, randomized, relative_error
 from tests.uda_seg.small_steps import SHAPES, small_batch, small_segmenter, step_settings, take
+from uda_seg import mixing
 from uda_seg import step as step_module
 from uda_seg.attention_loss import attention_loss
 from uda_seg.cross_attention import CrossDomainAttention
@@ -151,8 +153,9 @@ def test_empty_terms_give_finite_gradients_for_every_parameter(family, labels, d
 
 def test_class_mix_pastes_half_of_the_micro_batchs_values():
     labels = torch.tensor([0, 3, 7, 9, 255]).view(1, 1, 5).repeat(200, 1, 1)
-    chosen = class_mix_mask(labels)[:, 0]
-    assert (chosen.sum(1) == 3).all()
+    labels[::2] = 0  # an image of one class draws among the others' too, and may get none
+    chosen, alone = class_mix_mask(labels)[1::2, 0], class_mix_mask(labels)[::2, 0]
+    assert (chosen.sum(1) == 3).all() and 0.45 < alone.float().mean() < 0.75
     assert ((chosen.float().mean(0) - 0.6).abs() < 0.15).all()
 
 
@@ -252,3 +255,45 @@ def test_the_step_equals_the_plain_one_for_every_backbone(family, monkeypatch):
     assert done.loss.item() == pytest.approx(expected, rel=1e-5)
     ours, theirs = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (student, plain.student))
     assert relative_error(ours, theirs) < 1e-3
+
+
+@pytest.mark.parametrize("weighting", ["paper", "released"])
+def test_no_stream_learns_pseudo_labels_on_padding(weighting, monkeypatch):
+    monkeypatch.setattr(step_module, "class_mix_mask", lambda labels: torch.zeros_like(labels, dtype=torch.bool))
+    step = AdaptationStep(small_segmenter("mit"), step_settings(f"--cdac.weighting {weighting} --teacher.threshold 0"))
+    step.pixel_loss, batch = Mock(wraps=step.pixel_loss), small_batch()
+    batch["real"][:, :, 48:] = False
+    take(step, batch)
+    _, mixed, _, s2t = (call.args[2] for call in step.pixel_loss.call_args_list)
+    assert torch.equal(mixed, batch["real"].float()) and torch.equal(s2t, mixed)
+
+
+def test_the_mixed_image_gets_daformers_jitter_and_blur(monkeypatch):
+    jitter = Mock(side_effect=lambda images, *_, **__: images + 2)
+    blur = Mock(side_effect=lambda images, *_: images + 4)
+    monkeypatch.setattr(mixing, "jitter", jitter)
+    monkeypatch.setattr(mixing, "gaussian_blur", blur)
+    step, batch = AdaptationStep(small_segmenter("mit"), step_settings()), small_batch()
+    seed_all(0, Stream.MICRO_BATCH)
+    kinds = torch.stack([step.augment(batch)["mixed"].min().long() // 2 for _ in range(400)])
+    assert (kinds.bincount() / 400).tolist() == pytest.approx([0.1, 0.4, 0.1, 0.4], abs=0.06)  # none, one, other, both
+    assert jitter.call_args.args[1] == jitter.call_args.kwargs["hue"] == 0.2
+    sigmas = [call.args[2][0] for call in blur.call_args_list]
+    assert (min(sigmas), max(sigmas)) == pytest.approx((0.15, 1.15), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("method", "ablation"),
+    [
+        ("daformer", "--perturbation random"),
+        ("daformer", "--perturbation uniform"),
+        ("cdac", "--cdac.stop_query_gradient false"),
+    ],
+)
+def test_an_ablation_differs_from_its_baseline(method, ablation):
+    student, batch, gradients = small_segmenter("mit"), small_batch(), []
+    for flags in ("", "", ablation):
+        seed_all(0, Stream.MICRO_BATCH)
+        take(AdaptationStep(trained := deepcopy(student), step_settings("--method", method, flags)), batch)
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in trained.parameters()]))
+    assert relative_error(gradients[1], gradients[0]) < 1e-5 and relative_error(gradients[2], gradients[0]) > 1e-3

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from beit_adapt.files import checksum
 from beit_adapt.processes import has_ended
 from beit_adapt.training.states import States
 from benchmarks.kills import compare
@@ -157,9 +158,10 @@ def test_every_combination_trains_resumes_and_predicts(two_nodes, trainers, worl
         assert Image.open(tmp_path / "masks" / name / "0000.png").size == (64, 64)
 
 
-def test_a_cache_made_on_two_ranks_trains(two_nodes, trainers, tmp_path):
-    cli(trainers["pretrain"], "--tokens", two_nodes / "tokens", "--out", tmp_path)
-    assert results(tmp_path)["steps"] == 6
+def test_a_cache_made_on_two_ranks_is_one_ranks(two_nodes, trainers, tmp_path):
+    cli("tokens", trainers["pretrain"][1:], "--views 1 --out", tmp_path)
+    ours, theirs = (sorted(folder.glob("part-*")) for folder in (two_nodes / "tokens", tmp_path))
+    assert ours and list(map(checksum, ours)) == list(map(checksum, theirs))
 
 
 def test_ranks_hold_equal_students_and_teachers(two_nodes):

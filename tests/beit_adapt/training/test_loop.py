@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from beit_adapt.data.downloading import download
 from beit_adapt.errors import Stopped, UserError
@@ -415,6 +416,15 @@ def test_schedule():
     cosine = Phase(10, 20, TrainSettings(lr=1, min_lr=0.2, warmup=0.2))
     assert [learning_rate(step, cosine) for step in (10, 11, 12, 16)] == pytest.approx([0.5, 1, 1, 0.6])
     assert learning_rate(18, Phase(10, 20, TrainSettings(lr=1, warmup=0.2, schedule="linear"))) == 0.25
+
+
+def test_the_optimiser_follows_the_schedule_at_each_groups_scale(trainers, tmp_path):
+    rates = []
+    record = lambda optimizer, *_: rates.append([group["lr"] for group in optimizer.param_groups])  # noqa: E731
+    with register_optimizer_step_pre_hook(record):
+        cli(trainers["uda"], "--train.steps 4 --train.warmup 0.5 --train.head_lr_scale 10 --out", tmp_path)
+    assert list(map(min, rates)) == pytest.approx([5e-4, 1e-3, 1e-3, 5e-4])
+    assert list(map(max, rates)) == pytest.approx([5e-3, 1e-2, 1e-2, 5e-3])
 
 
 def test_layer_decay_is_beits(trainers):
