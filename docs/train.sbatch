@@ -15,6 +15,10 @@ export first_node port=$((20000 + SLURM_JOB_ID % 20000))
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240  # seconds for the last step and its save
 
+run=$(printf '%s\n' "$@" | grep -A 1 -x -e --out | tail -n 1)
+newest_state() { printf '%s\n' "$run"/state/step-* | tail -n 1; }
+state_at_start=$(newest_state)
+
 # Near the time limit: TERM reaches each torchrun, whose ranks save and stop.
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
@@ -28,7 +32,17 @@ wait "$step"
 status=$?
 
 if [ -n "${out_of_time:-}" ]; then
-  wait "$step" || scontrol requeue "$SLURM_JOB_ID"
-  exit 0
+  wait "$step" && exit 0
+  if [ -d "$run/state" ] && [ "$(newest_state)" = "$state_at_start" ]; then
+    echo "This job saved nothing new in $run, so it is not requeued." >&2
+    exit 1
+  fi
+  scontrol requeue "$SLURM_JOB_ID"
+  exit
+fi
+# Slurm does not requeue a pre-empted job that ends within its grace time.
+if [ "$status" -ne 0 ] && scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+  scontrol requeue "$SLURM_JOB_ID"
+  exit
 fi
 exit "$status"

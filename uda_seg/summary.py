@@ -59,7 +59,7 @@ def _require_one_recipe(results: list[dict[str, Any]]) -> None:
         recipe |= {key: Path(recipe[key]).name for key in PATH_SETTINGS if recipe.get(key)}
     for (first, ours), (second, theirs) in pairwise(recipes.items()):
         differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
-        if keys := sorted(differing - FREE_SETTINGS - {"train.seed", "backbone"}):
+        if keys := sorted(differing - FREE_SETTINGS - {"train.seed", "backbone", "branch_from"}):
             raise UserError(
                 f"{first} and {second} differ in {some(keys)}, so they are not seeds of one recipe. To see them side "
                 "by side, use `beit-adapt compare`."

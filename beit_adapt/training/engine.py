@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from beit_adapt.data.loader import Batch
 from beit_adapt.errors import UserError
 from beit_adapt.replaying import Replay
 from beit_adapt.training.batch_norm import RunningStatistics
+from beit_adapt.training.loss_scale import ScaleGuard
 from beit_adapt.training.optimizer import build_optimizer
 from beit_adapt.training.task import Pass, Phase, Task
 
@@ -70,6 +72,7 @@ class Engine:
         self.names = {parameter: name for name, parameter in task.model.named_parameters()}
         self.deepspeed = _initialize(task.model, self.optimizer, _deepspeed_config(phase, dtype))
         self.scaler = self.deepspeed.torch_autocast_z0_gradscaler
+        self.guard = ScaleGuard(self.scaler, task.device) if self.scaler else None
         self.statistics = RunningStatistics(task.model)
         self.gradient_norm = torch.zeros((), device=task.device)
         if not self.train.zero_stage:
@@ -90,6 +93,8 @@ class Engine:
         batch, work = self.task.augment(batch, step), partial(self._take_passes, step=step)
         terms = work(batch) if replay is None else self._replay(replay, work, batch)
         self.statistics.end_micro_batch()
+        if self.guard:
+            self.guard.add(terms["loss"])
         return terms
 
     def _take_passes(self, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -114,7 +119,8 @@ class Engine:
         """Exchange gradients and update. Returns whether all ranks skipped the update as non-finite."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
-        self.deepspeed.step()
+        with self.guard.correcting() if self.guard else nullcontext():
+            self.deepspeed.step()
         if self.train.zero_stage:  # there DeepSpeed clips and skips
             norm = self.deepspeed.get_global_grad_norm() if self.deepspeed.was_step_applied() else torch.inf
             self.gradient_norm = torch.as_tensor(norm).to(self.gradient_norm)

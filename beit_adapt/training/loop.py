@@ -11,7 +11,7 @@ from beit_adapt.compiling import compiling, pays_to_compile
 from beit_adapt.console import Progress, say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
-from beit_adapt.errors import Stopped, UserError
+from beit_adapt.errors import Stopped, UserError, some
 from beit_adapt.files import write_json
 from beit_adapt.hardware import fixed_weights
 from beit_adapt.models.backbone import Backbone, Block
@@ -94,6 +94,8 @@ class Trainer:
         skipped = engine.step(learning_rate(self.step, phase))
         self.tally.count_step(skipped)
         self.tally.add({"gradient_norm": engine.gradient_norm})
+        if engine.guard:
+            self.tally.add({"loss_scale": engine.guard.scale()})
         self.task.after_step(self.step)
         self.step += 1
 
@@ -107,6 +109,8 @@ class Trainer:
                 if self.step > phase.stop:
                     continue
                 engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
+                if saved:
+                    self.make_up_evaluation(stop)
                 saved = None
                 batches = self.batches.between(self.step, phase.stop)
                 with closing(batches), self.saving_on_faults(engine, phase, stop):
@@ -120,21 +124,33 @@ class Trainer:
         try:
             yield
         except StepAbandoned as fault:
+            ranks.from_first(self.folder.ownership.require)
             if self.step > max(self.saved_step, phase.start):
                 self.save(engine)
             self.report("Stopped by a fault in the data", with_pictures=False)
             outcome = Stopped if ranks.on_any([bool(stop)])[0] else UserError
             raise outcome(f"{fault}\nThe same command continues the run from step {self.saved_step}.") from None
 
+    def evaluation_is_due(self) -> bool:
+        every = self.train.eval_every
+        return every is not None and self.step % every == 0 and self.step < self.task.steps
+
+    def make_up_evaluation(self, stop: StopRequest) -> None:
+        """A stop can come between a save and its evaluation."""
+        if self.evaluation_is_due() and not ranks.from_first(lambda: self.folder.log.has_scores(self.step)):
+            with stop.nothing_to_save():
+                self.evaluate()
+
     def upkeep(self, engine: Engine, phase: Phase, progress: Progress, stop: StopRequest) -> None:
         """Log, evaluate, save and stop, as each falls due. All ranks decide alike."""
         train, last = self.train, self.step == self.task.steps
         overdue = time.monotonic() - self.last_save > 60 * train.save_minutes
         stopping, overdue = ranks.on_any([bool(stop), overdue])
-        evaluating = train.eval_every is not None and self.step % train.eval_every == 0 and not last
+        evaluating = self.evaluation_is_due()
         saving = stopping or overdue or evaluating or self.step == phase.stop or self.step % train.save_every == 0
         logs = saving or self.step % train.log_every == 0
         if logs:
+            ranks.from_first(self.folder.ownership.require)
             progress.note = self.log(phase)
         saved = saving and self.save(engine)
         if stopping:
@@ -158,15 +174,26 @@ class Trainer:
             self.report("Stopped by non-finite gradients", with_pictures=False)
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
-                "changed the weights, and the saved states are intact. Try a lower --train.lr."
+                f"changed the weights. {self.way_back()}"
             )
         return f"loss {terms['loss'] or float('nan'):.4g}" + (f", {skipped} steps skipped" if skipped else "")
+
+    def way_back(self) -> str:
+        states = self.folder.states
+        if not (steps := states.steps()):
+            return "Try a lower --train.lr in another --out."
+        return (
+            f"To go back, add --branch_from {states.path(steps[0])}, another --out, and a lower --train.lr or "
+            f"--train.precision fp32. The kept states are those of steps {some(steps)}."
+        )
 
     def save(self, engine: Engine) -> bool:
         parts = {name: module.state_dict() for name, module in self.task.modules().items()}
         parts |= {"optimizer": engine.state(), "loop": {"skipped": self.tally.skipped}}
         state = State(self.step, self.task.data_identity, parts)
-        saved = ranks.from_first(lambda: self.folder.states.save(state, self.train.keep_states))
+        states, train = self.folder.states, self.train
+        if saved := ranks.from_first(lambda: states.save(state)):
+            ranks.from_first(lambda: states.prune(train.keep_states, train.keep_milestones, self.task.steps))
         self.last_save, self.saved_step = time.monotonic(), self.step if saved else self.saved_step
         return saved
 
@@ -206,7 +233,7 @@ class Trainer:
         if figures := {name: value for name, value in results.items() if isinstance(value, float)}:
             say(f"Step {self.step}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
             if ranks.rank() == 0:
-                self.folder.log.add(self.step, results)
+                self.folder.log.add_once(self.step, results)
         return results
 
     def report(self, state: str, with_pictures: bool = True) -> None:
@@ -231,14 +258,15 @@ class Trainer:
             if self.task.trial_outputs().isfinite().all():
                 return
         self.report("Stopped by non-finite outputs", with_pictures=False)
-        raise UserError("The run has diverged: its outputs are not finite. Try a lower --train.lr in another --out.")
+        raise UserError(f"The run has diverged: its outputs are not finite. {self.way_back()}")
 
     def write_model(self) -> None:
         """Before the last evaluation, so that neither a fault in it nor a stop can cost the model."""
         model, folder = self.task.model, self.folder
-        if not ranks.from_first(folder.model.exists):
+        if not ranks.from_first(lambda: folder.holds(model)):
             ranks.from_first(self.require_sound_model)
             ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
+        ranks.from_first(lambda: folder.states.prune(self.train.keep_states))
 
     def finish(self) -> None:
         folder, weights = self.folder, weights_digest(self.task.model)

@@ -51,6 +51,14 @@ class MetricsLog:
         restart = {"step": step + 1, "session_log": SessionLog(status=SessionLog.START)}
         self._append_events({"file_version": "brain.Event:2"}, restart)
 
+    def has_scores(self, step: int) -> bool:
+        return any(line["step"] == step and "split" in line for line in read_log(self.path))
+
+    def add_once(self, step: int, values: dict[str, Any]) -> None:
+        """A finished run is scored again with each start."""
+        if json.loads(json.dumps({"step": step, **values})) not in read_log(self.path):
+            self.add(step, values)
+
     def add(self, step: int, values: dict[str, Any]) -> None:
         scalars = [
             Summary.Value(tag=name, simple_value=value)

@@ -41,7 +41,7 @@ def _check_disk(trainer: Trainer) -> None:
         for name, module in trainer.task.modules().items()
     }
     state = sum(sizes.values()) + 2 * sizes["model"]  # AdamW's two moments
-    needed = (trainer.train.keep_states + 1) * state + sizes["model"]
+    needed = (trainer.train.keep_states + trainer.train.keep_milestones + 1) * state + sizes["model"]
     path = trainer.folder.path
     free = shutil.disk_usage(next(parent for parent in (path, *path.parents) if parent.exists())).free
     if needed > free:

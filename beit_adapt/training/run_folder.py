@@ -1,25 +1,31 @@
 """The run folder: whose it is, and which settings it was started with."""
 
-import fcntl
 import json
 import os
+import shutil
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import torch
 import yaml
 
+from beit_adapt.console import say
 from beit_adapt.errors import UserError
 from beit_adapt.files import RUN_RECORD_FILE, published, read_json, write_json
-from beit_adapt.models.folder import WEIGHTS_FILE
+from beit_adapt.models.folder import WEIGHTS_FILE, read_folder
 from beit_adapt.training.fingerprints import fingerprint
-from beit_adapt.training.metrics_log import MetricsLog, flatten
-from beit_adapt.training.settings import FREE_SETTINGS, RunSettings
+from beit_adapt.training.metrics_log import METRICS_FILE, MetricsLog, flatten
+from beit_adapt.training.ownership import Ownership
+from beit_adapt.training.settings import BRANCH_SETTINGS, FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
 CONFIG_FILE = "config.yaml"
 RESULTS_FILE = "results.json"
+STATES_FOLDER = "state"
 FINGERPRINTS_FILE = ".fingerprints.json"
 
 
@@ -62,63 +68,86 @@ class RunFolder:
         self.path = settings.out
         self.settings: dict[str, Any] = json.loads(json.dumps(asdict(settings), default=str))
         self.config, self.model, self.results = self.path / CONFIG_FILE, self.path / "model", self.path / RESULTS_FILE
-        self.states, self.log = States(self.path / "state"), MetricsLog(self.path)
+        self.states, self.log = States(self.path / STATES_FOLDER), MetricsLog(self.path)
         self.record = self.path / RUN_RECORD_FILE
-        self.lock: IO[str] | None = None
+        self.ownership, self.branch_from = Ownership(self.path), settings.branch_from
 
     def _fingerprints(self) -> dict[str, str]:
         return {key: fingerprint(path) for key, path in _paths_in(self.settings).items() if key not in FREE_SETTINGS}
 
-    def _moved(self, before: dict[str, Any]) -> set[str]:
+    def _moved(self, run: Path, before: dict[str, Any]) -> set[str]:
         """Inputs that are gone from their old place and look the same in the new one, as on a job's scratch disk."""
         gone = {key for key, path in _paths_in(before).items() if not os.path.lexists(path)}
-        if not (gone and self.states.steps() and (self.path / FINGERPRINTS_FILE).exists()):
+        if not (gone and States(run / STATES_FOLDER).steps() and (run / FINGERPRINTS_FILE).exists()):
             return set()
-        earlier = read_json(self.path / FINGERPRINTS_FILE)
+        earlier = read_json(run / FINGERPRINTS_FILE)
         return {key for key, mark in self._fingerprints().items() if key in gone and earlier.get(key) == mark}
+
+    def _changes_since(self, run: Path, also_free: Iterable[str] = ()) -> str:
+        """A line for each. A setting that `run` did not know came with a later release."""
+        before, now = map(_links_followed, (stored_settings(run), flatten(self.settings)))
+        free = FREE_SETTINGS.union(also_free, self._moved(run, before))
+        changed = [key for key in before if key not in free and before[key] != now.get(key)]
+        return "".join(f"\n  {key}: {before[key]} then, {now.get(key)} now" for key in changed)
+
+    def _has_progress(self) -> bool:
+        return bool(self.states.steps()) or (self.model / WEIGHTS_FILE).exists()
+
+    def _branch_point(self) -> tuple[States, int] | None:
+        """Once a branch has a state of its own, the one that it began with may go."""
+        if (state := self.branch_from) is None or self._has_progress():
+            return None
+        states, run = States(state.parent), state.parent.parent
+        step = next((step for step in states.steps() if states.path(step) == state), None)
+        if step is None or not _record_of(run).exists():
+            raise UserError(f"--branch_from: {state} is not a run's state. Give one such as RUN/state/step-000005000.")
+        if not states.is_whole(step):
+            raise UserError(f"--branch_from: {state} is damaged. Choose another state.")
+        if changes := self._changes_since(run, ("branch_from", *BRANCH_SETTINGS)):
+            raise UserError(
+                f"--branch_from: {run} has other settings:{changes}\n"
+                "A branch may change only the learning rates, the clipping, the precision and the seed."
+            )
+        return states, step
 
     def check(self) -> None:
         """Refuse a folder that holds something else, or progress made under other settings."""
         record = _record_of(self.path)
-        if record.exists() and (self.states.steps() or (self.model / WEIGHTS_FILE).exists()):
-            before, now = map(_links_followed, (stored_settings(self.path), flatten(self.settings)))
-            free = FREE_SETTINGS | self._moved(before)
-            # A setting that the earlier start did not know came with a later release.
-            if changed := [key for key in before if key not in free and before[key] != now.get(key)]:
-                lines = "".join(f"\n  {key}: {before[key]} then, {now.get(key)} now" for key in changed)
+        if record.exists() and self._has_progress():
+            if changes := self._changes_since(self.path):
                 raise UserError(
-                    f"{self.path} holds a run with other settings:{lines}\n"
+                    f"{self.path} holds a run with other settings:{changes}\n"
                     f"Choose another --out, or continue that run with --config {record} --out {self.path}."
                 )
         elif not self.record.exists() and any(self.path.glob("[!.]*")):
             raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
+        self._branch_point()
 
-    def _lock(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.lock = (self.path / ".lock").open("w")
-        try:
-            # Unlike flock, this is not inherited by loader processes, which may outlive a killed trainer.
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
-        except OSError as error:
-            raise UserError(f"--out: {self.path} cannot be locked ({error}). Choose a disk that has locks.") from None
+    def _copy(self, states: States, step: int) -> None:
+        """The state goes last, since it marks the branch as begun."""
+        with suppress(FileNotFoundError):
+            shutil.copyfile(states.folder.parent / METRICS_FILE, self.log.path)
+        with published(self.states.path(step)) as draft:
+            shutil.copytree(states.path(step), draft, copy_function=shutil.copyfile)
 
     def claim(self, data_identity: str) -> int | None:
         """Returns the step to resume from."""
-        self._lock()
+        self.ownership.lock()
         self.check()
-        step = self.states.newest_whole()
-        if step is not None and self.states.data_identity(step) != data_identity:
+        states, step = self._branch_point() or (self.states, self.states.newest_whole())
+        if step is not None and states.data_identity(step) != data_identity:
             raise UserError(
-                f"The training data has changed since {self.path} was saved: images were added, removed or "
+                f"The training data has changed since {states.folder.parent} was saved: images were added, removed or "
                 "renamed, or a mask, the class file or the tokenizer was changed. Put it back, or choose another --out."
             )
+        self.ownership.sign()
         for path, settings in ((self.record, _links_followed(self.settings)), (self.config, self.settings)):
             with published(path) as draft:
                 draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
         write_json(self.path / FINGERPRINTS_FILE, self._fingerprints())
         self.states.folder.mkdir(exist_ok=True)
+        if step is not None and states is not self.states:
+            self._copy(states, step)
         if step is not None or not self.model.exists():  # a finished run whose states were deleted keeps its log
             self.log.rewind(step or 0)
         if step is None and not self.model.exists():
@@ -126,8 +155,19 @@ class RunFolder:
         return step
 
     def close(self) -> None:
-        if self.lock:
-            self.lock.close()
+        self.ownership.close()
+
+    def holds(self, model: Any) -> bool:
+        """A model folder with other weights or a cut file, as after a broken copy, is set aside."""
+        if not self.model.exists():
+            return False
+        with suppress(UserError, FileNotFoundError, KeyError):
+            stored, weights = read_folder(self.model, type(model.config))[1], model.state_dict()
+            if all(torch.equal(stored[name], tensor.cpu()) for name, tensor in weights.items()):
+                return True
+        aside = self.model.rename(self.path / f"model-set-aside-{time.time_ns()}")
+        say(f"{self.model} was damaged or held other weights. It was moved to {aside}, and is written anew.")
+        return False
 
     def results_of(self, weights: str) -> dict[str, Any]:
         """Scores that these weights earned earlier. A finished run keeps them when it is run again without --val."""

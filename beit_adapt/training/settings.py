@@ -12,9 +12,11 @@ from beit_adapt.models.architectures import ARCHITECTURES
 FREE_SETTINGS = frozenset(
     {"out", "val", "dry_run"}
     | {f"train.{name}" for name in ("workers", "recompute", "compile", "cuda_graphs")}
-    | {f"train.{name}" for name in ("log_every", "eval_every", "save_every", "save_minutes", "keep_states")}
-    | {f"train.{name}" for name in ("max_skipped_steps", "max_damaged_share")}
+    | {f"train.{name}" for name in ("log_every", "eval_every", "save_every", "save_minutes")}
+    | {f"train.{name}" for name in ("keep_states", "keep_milestones", "max_skipped_steps", "max_damaged_share")}
 )
+# What a branch may change as well. The state's phase, teacher and optimiser hold under any value of these.
+BRANCH_SETTINGS = ("train.lr", "train.min_lr", "train.clip", "train.precision", "train.seed", "high_resolution.lr")
 
 
 @dataclass(kw_only=True)
@@ -74,6 +76,8 @@ class TrainSettings:
     """Longest time between saves."""
     keep_states: Count = 2
     """Saved states to keep. With two, a damaged state has one to fall back on."""
+    keep_milestones: Whole = 2
+    """Until the run ends, also keep the first state from this many of its latest tenths, for --branch_from."""
     max_skipped_steps: Count = 25
     """Stop after this many non-finite steps in a row."""
     max_damaged_share: Share = 0.01
@@ -122,6 +126,8 @@ class RunSettings:
     """The run folder. The same command again resumes the run in it."""
     dry_run: bool = False
     """Check data, weights, disk and memory, time a few steps, and write nothing."""
+    branch_from: Output | None = None
+    """A state of another run, RUN/state/step-N, to go on from with another rate, clipping, precision or seed."""
     train: TrainSettings
 
 

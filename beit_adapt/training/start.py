@@ -10,6 +10,7 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.hardware import pick_device, pick_dtype, when_out_of_memory
+from beit_adapt.models.folder import read_folder
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.plan import describe_plan, rehearse
 from beit_adapt.training.run_folder import RunFolder
@@ -39,6 +40,7 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
 
         step = ranks.from_first(lambda: folder.claim(trainer.task.data_identity))
         if step is None and ranks.from_first(folder.model.exists):
+            read_folder(folder.model, type(trainer.task.model.config))  # which names any damage
             say(f"This run has finished, and without its state nothing is evaluated. The model is in {folder.model}.")
             return
         stop.listen()
