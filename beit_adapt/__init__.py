@@ -19,4 +19,6 @@ def load_model(model: str | PathLike[str]) -> Network:
     them itself. Its `class_names` name the channels of its logits.
     """
     # Imported on use, so that `--help` does not wait for torch.
-    return import_module("beit_adapt.models.loading").load_model(str(model))
+    network = import_module("beit_adapt.models.loading").load_model(str(model))
+    network.register_forward_pre_hook(import_module("beit_adapt.models.input_check").check_images)
+    return network

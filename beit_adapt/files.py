@@ -17,6 +17,8 @@ from filelock import FileLock
 from beit_adapt.errors import UserError
 
 MAX_TEXT_BYTES = 4 << 30
+MAX_NAME_BYTES = 255
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 CONTENTS = ".contents"
 RUN_RECORD_FILE = ".started-with.yaml"  # users edit a run's config.yaml, so that cannot be what is compared
 Arrays = dict[str, np.ndarray]
@@ -75,7 +77,8 @@ def published(path: Path, by_any_node: bool = False) -> Iterator[Path]:
     `by_any_node` is for the cache: on some shared disks, a lock keeps out only the processes of its own node.
     """
     writer = f"{platform.node()}-" if by_any_node else ""
-    draft = path.with_name(f".partial-{writer}{path.name}")
+    name = f".partial-{writer}{path.name}"
+    draft = path.with_name(name if len(os.fsencode(name)) <= MAX_NAME_BYTES else f".partial-{digest([name])}")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
     try:
@@ -120,7 +123,12 @@ def csv_rows(path: Path, header: Iterable[str]) -> Iterator[Any]:
 
 def spreadsheet_text(text: str) -> str:
     """Keeps a spreadsheet from reading a name as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+
+
+def spreadsheet_path(path: str) -> str:
+    """The same, in a way that still names the file."""
+    return f"./{path}" if path.startswith(FORMULA_STARTS) else path
 
 
 def require_empty(folder: Path) -> None:

@@ -113,10 +113,10 @@ def fixed_weights(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def inferring(model: nn.Module, precision: Precision) -> Iterator[None]:
+def inferring(model: nn.Module, precision: Precision, batch_flag: str = "--batch_size") -> Iterator[None]:
     """Move the model to the best device, and run without gradients at the chosen precision."""
     device = pick_device()
     model.to(device)
-    remedy = "Lower --batch_size, or for a segmenter --size."
+    remedy = f"Lower {batch_flag}, or for a segmenter --size."
     with when_out_of_memory(remedy), fixed_weights(device, pick_dtype(precision, device)):
         yield

@@ -1,6 +1,7 @@
 """The files that `predict` writes for one image. They are signed, so that only they are ever replaced."""
 
 import io
+import os
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -10,10 +11,10 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from beit_adapt.console import say
-from beit_adapt.data.images import opened, read_image, stem_of
+from beit_adapt.data.images import opened, stem_of
+from beit_adapt.data.pixels import read_pixels, to_image
 from beit_adapt.errors import DamagedImage, UserError, some
-from beit_adapt.files import published
+from beit_adapt.files import digest, file_stamp, published
 from beit_adapt.pictures import overlay
 
 SIGNATURE = "beit-adapt"
@@ -23,6 +24,10 @@ MAX_JPEG_SIDE = 65_500
 def _signature(content: bytes) -> str:
     """With a checksum, because an editor may keep the text of a file that was corrected by hand."""
     return f"{SIGNATURE} {zlib.crc32(content):08x}"
+
+
+def _origin(image: Path, method: str) -> str:
+    return digest([file_stamp(image), method])
 
 
 def _signed_jpeg(picture: Image.Image) -> bytes:
@@ -54,15 +59,23 @@ class MaskFiles(NamedTuple):
         for path in self.earlier:
             path.unlink(missing_ok=True)
 
-    def write(self, image: Path, classes: np.ndarray) -> None:
+    def are_current(self, image: Path, method: str) -> bool:
+        """Whether an earlier `predict` wrote just these files, from this image and by this `method`."""
+        if set(self.earlier) != {self.mask, self.overlay} - {None} or not image.exists():
+            return False
+        with opened(self.mask, self.mask) as mask:
+            return mask.info.get("Source") == _origin(image, method)
+
+    def write(self, image: Path, classes: np.ndarray, method: str) -> None:
         self.clear()
         mask, text = Image.fromarray(classes), PngInfo()
         text.add_text("Software", _signature(mask.tobytes()))
+        text.add_text("Source", _origin(image, method))
         with published(self.mask) as draft:
-            mask.save(draft, pnginfo=text)
+            mask.save(draft, "PNG", pnginfo=text)
         if self.overlay is not None:
             with published(self.overlay) as draft:
-                draft.write_bytes(_signed_jpeg(overlay(read_image(image), classes)))
+                draft.write_bytes(_signed_jpeg(overlay(to_image(read_pixels(image)), classes)))
 
 
 def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
@@ -72,7 +85,7 @@ def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
     for name, short in zip(names, plain, strict=True):
         stems = [name, short] if shared[short] > 1 else [short] if name in shared else [short, name]  # today's first
         paths = [path for stem in stems for path in (out / f"{stem}.png", out / f"overlays/{stem}.jpg")]
-        earlier = [path for path in paths if path.exists() and _is_ours(path)]
+        earlier = [path for path in paths if os.path.lexists(path) and _is_ours(path)]  # its name may be too long
         theirs += [path for path in paths[: 1 + overlays] if path.exists() and path not in earlier]
         planned.append(MaskFiles(paths[0], paths[1] if overlays else None, earlier))
     if theirs:
@@ -80,6 +93,4 @@ def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
             f"--out: this would replace files that `predict` did not write, or that were edited since: "
             f"{some(theirs, 3)}. Choose another folder."
         )
-    if replaced := sum(bool(files.earlier) for files in planned):
-        say(f"Replacing the earlier predictions for {replaced:,} images in {out}.")
     return planned

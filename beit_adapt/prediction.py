@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 from beit_adapt.console import say, track
 from beit_adapt.data.images import find_images
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
-from beit_adapt.data.mask_names import without_masks
+from beit_adapt.data.mask_names import images_below, without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.data.spot_check import spot_check
-from beit_adapt.errors import DamagedImage, UserError, require_finite, some
-from beit_adapt.files import aliases, csv_rows, spreadsheet_text
+from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, require_finite, some
+from beit_adapt.files import aliases, csv_rows, digest, spreadsheet_path, spreadsheet_text
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
+from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_model
 from beit_adapt.models.networks import Classifier, Segmenter
 from beit_adapt.models.windows import size_of
@@ -25,19 +27,29 @@ from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, seg
 from beit_adapt.settings import PredictSettings
 from beit_adapt.signing import signed
 
-BATCH_SIZE = 32
 COLUMNS = ("path", "class", "name", "confidence")
+
+
+def _read(path: Path) -> Tensor | str:
+    """The pixels, or what is wrong with the file. A fault of the disk must not cost an image its earlier prediction."""
+    try:
+        return read_pixels(path)
+    except ImageOutOfReach:
+        raise
+    except DamagedImage as cause:
+        return str(cause)
+
+
+def _refuse(faults: list[str]) -> NoReturn:
+    raise UserError("\n  ".join([f"{len(faults):,} of the images have no prediction:", *faults]))
 
 
 def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> Iterator[np.ndarray | str]:
     """Each image's class numbers at its own size, or why it cannot be read."""
 
     def load(path: Path) -> tuple[Tensor, tuple[int, int]] | str:
-        try:
-            image = read_pixels(path)
-        except DamagedImage as cause:
-            return str(cause)
-        return at_model_scale(image, model), size_of(image)
+        image = _read(path)
+        return image if isinstance(image, str) else (at_model_scale(image, model), size_of(image))
 
     for loaded in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
         if isinstance(loaded, str):
@@ -54,15 +66,21 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
     if 0 < len(photos := without_masks(names)) < len(names):
         say(f"Passing over these as masks: {some(sorted(set(names) - set(photos)), 3)}.")
         names = photos
-    paths, planned, faults = [root / name for name in names], plan_files(names, settings.out, settings.overlays), []
-    for path, files, mask in zip(paths, planned, masks_for(model, paths, settings.workers), strict=True):
+    method = digest([weights_digest(model), model.config, model.head_config, settings.precision])
+    planned = zip((root / name for name in names), plan_files(names, settings.out, settings.overlays), strict=True)
+    due, faults = {path: files for path, files in planned if not files.are_current(path, method)}, []
+    if done := len(names) - len(due):
+        say(f"{done:,} images already have this model's masks in {settings.out}.")
+    if replaced := sum(bool(files.earlier) for files in due.values()):
+        say(f"Replacing the earlier predictions for {replaced:,} images in {settings.out}.")
+    for (path, files), mask in zip(due.items(), masks_for(model, list(due), settings.workers), strict=True):
         if isinstance(mask, str):
             faults.append(mask)
             files.clear()
         else:
-            files.write(path, mask)
+            files.write(path, mask, method)
     legend = ", ".join(f"{index} {name}" for index, name in enumerate(model.class_names))
-    say(f"Wrote {len(names) - len(faults)} masks to {settings.out}. Values: {legend}.")
+    say(f"Wrote {len(due) - len(faults)} masks to {settings.out}. Values: {legend}.")
     return faults
 
 
@@ -72,20 +90,23 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
     def load(group: Sequence[str]) -> tuple[list[str], Batch, list[str]]:
         samples, faults = {}, []
         for name in group:
-            try:
-                pixels = read_pixels(root / name)
+            if isinstance(pixels := _read(root / name), str):
+                faults.append(pixels)
+            else:
                 samples[name] = {"image": centre_crop(pixels, model.config.image_size, model.head_config.crop_ratio)}
-            except DamagedImage as cause:
-                faults.append(str(cause))
         return list(samples), collate(list(samples.values())) if samples else {}, faults
 
-    groups, table, faults = list(sliced(names, BATCH_SIZE)), settings.out / "predictions.csv", []
+    groups, table, faults = list(sliced(names, settings.batch_size)), settings.out / "predictions.csv", []
     loaded = load_each(load, groups, pick_workers(settings.workers, model.device), pin=model.device.type == "cuda")
     with signed(table), csv_rows(table, COLUMNS) as rows:
+        if table.exists():
+            say(f"Replacing the earlier {table}.")
         for paths, batch, new_faults in track(loaded, "Predicting", len(groups)):
             faults += new_faults
             if paths:
                 rows.writerows(_rows(model, paths, to_device(batch, model.device)["image"]))
+        if len(faults) == len(names):
+            _refuse(faults)  # so that an earlier table stays
     say(f"Wrote {len(names) - len(faults)} predictions to {table}.")
     return faults
 
@@ -94,7 +115,7 @@ def _rows(model: Classifier, paths: list[str], images: Tensor) -> Iterator[list[
     confidences, classes = torch.softmax(model(images)[:, : len(model.class_names)].float(), dim=1).max(1)
     require_finite(confidences.isfinite().all())
     for path, index, confidence in zip(paths, classes.tolist(), confidences.tolist(), strict=True):
-        yield [spreadsheet_text(path), index, spreadsheet_text(model.class_names[index]), f"{confidence:.4f}"]
+        yield [spreadsheet_path(path), index, spreadsheet_text(model.class_names[index]), f"{confidence:.4f}"]
 
 
 def _require_own_place(out: Path, images: Path) -> None:
@@ -110,12 +131,16 @@ def _require_own_place(out: Path, images: Path) -> None:
 def run(settings: PredictSettings) -> None:
     images = settings.images
     if (images / "images").is_dir() and (images / "labels").is_dir():
+        if others := [name for name in images_below(images) if not name.startswith("images/")]:
+            say(f"Taking only {images / 'images'}, and passing over {some(others, 3)}.")
         images = images / "images"
     root, names = (images, find_images(images)) if images.is_dir() else (images.parent, [images.name])
     spot_check(root, without_masks(names) or names)
     model = load_model(str(settings.model))
     with inferring(model, settings.precision):
         if isinstance(model, Classifier):
+            if settings.size or settings.inference:
+                raise UserError(f"--size and --inference are for a segmenter, but {settings.model} is a classifier.")
             faults = _write_table(model, root, names, settings)
         elif not isinstance(model, Segmenter):
             raise UserError(f"{settings.model} has no classes to predict. Give a classifier or a segmenter.")
@@ -123,4 +148,4 @@ def run(settings: PredictSettings) -> None:
             _require_own_place(settings.out, images)
             faults = _write_masks(model, root, names, settings)
     if faults:
-        raise UserError("\n  ".join([f"{len(faults):,} of the images have no prediction:", *faults]))
+        _refuse(faults)

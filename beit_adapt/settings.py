@@ -52,6 +52,8 @@ class PredictSettings(InferenceSettings):
     images: Existing
     overlays: bool = True
     """Also write each mask in colour over its image, under overlays/."""
+    batch_size: Count = 32
+    """Images that a classifier takes at once."""
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ImageOps
 
 from beit_adapt.data.images import read_image
-from beit_adapt.files import csv_rows, spreadsheet_text
+from beit_adapt.files import csv_rows, spreadsheet_path, spreadsheet_text
 from beit_adapt.pictures import save_sheet
 from openset_eval.lists import Targets
 from openset_eval.submissions import Submission
@@ -24,7 +24,7 @@ def write_table(file: Path, targets: Targets, submission: Submission, class_name
     with csv_rows(file, ["path", "class", "name", "unknown_score"]) as rows:
         for index in np.argsort(-submission.scores, kind="stable").tolist():
             rows.writerow(
-                [spreadsheet_text(targets.paths[index]), classes[index], names[classes[index]], scores[index]]
+                [spreadsheet_path(targets.paths[index]), classes[index], names[classes[index]], scores[index]]
             )
 
 

@@ -109,7 +109,10 @@ def run(settings: TokenCacheSettings) -> None:
     mine = ranks.share_of(missing)
     tokenizer.fix_encoder(device, pick_dtype(settings.train.precision, device))
     writer = CacheWriter(settings, images, tokenizer, side)
-    with inferring(tokenizer, settings.train.precision), Progress("Tokenising", sum(map(len, mine))) as progress:
+    with (
+        inferring(tokenizer, settings.train.precision, "--train.micro_batch_size"),
+        Progress("Tokenising", sum(map(len, mine))) as progress,
+    ):
         writer.write(mine, device, progress)
     ranks.gathered(None)  # so that no rank says it is done before all are
     say(f"The cache is in {settings.out}. Pass it to `pretrain` as --tokens.")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
-from beit_adapt.data.images import files_below, find_images, is_image, opened, stem_of
-from beit_adapt.data.mask_names import without_masks
+from beit_adapt.data.images import find_images, opened, stem_of
+from beit_adapt.data.mask_names import images_below, without_masks
 from beit_adapt.data.splits import kind_of, split_folder
 from beit_adapt.data.spot_check import spot_check
 from beit_adapt.errors import UserError, some
@@ -82,7 +82,7 @@ def detect_layout(root: Path) -> Layout:
 
 def _mention_other_images(root: Path, layout: Layout) -> None:
     """Without labels/, a folder named images/ may be the whole set or just one camera's."""
-    found = without_masks(sorted(filter(is_image, files_below(root))))
+    found = images_below(root)
     if others := [name for name in found if not name.startswith(f"{layout.images}/")]:
         cause = f"{root} has {len(others):,} images outside {layout.images}/, such as {some(others, 2)}"
         if 2 * len(others) >= len(found):

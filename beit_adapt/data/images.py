@@ -31,7 +31,7 @@ UPRIGHT, FIRST_SIDEWAYS = 1, 5  # EXIF orientations
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def files_below(folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:

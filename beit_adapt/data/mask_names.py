@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from beit_adapt.data.images import stem_of
+from beit_adapt.data.images import files_below, is_image, stem_of
 from beit_adapt.errors import UserError
 
 COULD_BE_CLASSES = r"labels?|masks?|annotations?|gt"
@@ -28,6 +28,10 @@ def _beside_their_images(names: list[str]) -> list[str]:
 def without_masks(names: list[str]) -> list[str]:
     masks = set(_beside_their_images(names))
     return [name for name in names if name not in masks and not MASK_FOLDER.search(name)]
+
+
+def images_below(root: Path) -> list[str]:
+    return without_masks(sorted(filter(is_image, files_below(root))))
 
 
 def refuse_masks(root: Path, names: list[str]) -> None:

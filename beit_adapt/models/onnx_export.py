@@ -15,8 +15,9 @@ from torch.export import Dim
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
 from beit_adapt.files import filled
-from beit_adapt.models.architectures import Size
-from beit_adapt.models.networks import HRDASegmenter, Network
+from beit_adapt.models.architectures import Size, ViTConfig
+from beit_adapt.models.networks import HRDASegmenter, Network, Segmenter
+from beit_adapt.models.positions import MAX_EXPORTED_SIDE
 
 MODEL_FILE = "model.onnx"
 TOLERANCE = 1e-3  # of the largest output
@@ -39,11 +40,21 @@ def _check(path: Path, model: Network, shapes: list[tuple[int, ...]]) -> None:
         say(f"On an input of {list(shape)}, onnxruntime agrees to {error:.1e}.")
 
 
+def _free_sizes(model: Network) -> str:
+    shape = model.config.architecture
+    if isinstance(shape, ViTConfig) and shape.relative_positions != "none":
+        return f"images of up to {MAX_EXPORTED_SIDE * shape.patch_size} pixels a side"
+    return "any size"
+
+
 @torch.no_grad()
 def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
     """The batch is always free. So are height and width, unless `size` is given or HRDA's windows depend on them."""
     fixed = size is not None or isinstance(model, HRDASegmenter)
     height, width = size or model.config.image_size
+    shape = model.config.architecture
+    if isinstance(shape, ViTConfig) and not isinstance(model, Segmenter) and min(height, width) < shape.patch_size:
+        raise UserError(f"--size: each side must hold a patch of {shape.patch_size} pixels.")
     traced = (height, width) if fixed else (height + SIZE_STEP, width + 3 * SIZE_STEP)
     free = {0: Dim.DYNAMIC} if fixed else dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
     names = ["logits"] if model.config.head else [f"level{number}" for number in range(4)]
@@ -68,4 +79,5 @@ def export_onnx(model: Network, folder: Path, size: Size | None) -> None:
         program.save(draft / MODEL_FILE)
         unseen = (3, 3, height, width) if fixed else (2, 3, *reversed(traced))
         _check(draft / MODEL_FILE, model, [(1, 3, height, width), unseen])
-    say(f"Wrote {folder / MODEL_FILE}, for " + (f"images {height} high and {width} wide." if fixed else "any size."))
+    sizes = f"images {height} high and {width} wide" if fixed else _free_sizes(model)
+    say(f"Wrote {folder / MODEL_FILE}, for {sizes}.")

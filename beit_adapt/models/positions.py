@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from beit_adapt.models.architectures import Size
 from beit_adapt.models.backbone import as_map, as_tokens, at_autocast
@@ -14,16 +15,17 @@ from beit_adapt.models.windows import known_equal
 
 CLASS_TOKEN_ROWS = 3
 MAX_EXPORTED_SIDE = 128  # patches
+MAX_SMALL_GRID = 1024  # patches, whose index takes 8 MB. It grows with their square
 
 
 def table_rows(grid: Size) -> int:
     return (2 * grid[0] - 1) * (2 * grid[1] - 1) + CLASS_TOKEN_ROWS
 
 
-def _cached(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Except in an export, whose sizes are symbols and whose tensors are stand-ins."""
-    cached = lru_cache(maxsize=8)(torch.inference_mode(False)(function))  # training may use the result later
-    return lambda *arguments: (function if torch.compiler.is_exporting() else cached)(*arguments)
+def _cached(function: Callable[..., Tensor], entries: int = 8) -> Callable[..., Tensor]:
+    """Except while exporting or compiling, where sizes are symbols and tensors are stand-ins."""
+    cached = lru_cache(maxsize=entries)(torch.inference_mode(False)(function))  # training may use the result later
+    return lambda *arguments: (function if torch.compiler.is_compiling() else cached)(*arguments)
 
 
 def _spline_matrix(old_side: int, new_side: int) -> np.ndarray:
@@ -70,7 +72,6 @@ def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
     return torch.cat([resized.flatten(1).T, table[-CLASS_TOKEN_ROWS:]])
 
 
-@_cached
 def _position_index(grid: Size, device: torch.device) -> Tensor:
     """(tokens, tokens) rows of the table. The last three are from the class token, to it, and from it to itself."""
     rows, columns = grid
@@ -83,10 +84,14 @@ def _position_index(grid: Size, device: torch.device) -> Tensor:
     return torch.cat([first_row[None], torch.cat([0 * places[:, None] + offsets + 1, between_patches], dim=1)])
 
 
+_small_index, _large_index = _cached(_position_index), _cached(_position_index, entries=1)
+
+
 def position_bias(table: Tensor, stored: Size, grid: Size) -> Tensor:
     """(1, heads, tokens, tokens). Four dimensions keep attention on its fused path."""
+    large = statically_known_true(grid[0] * grid[1] > MAX_SMALL_GRID)
+    index, columns = (_large_index if large else _small_index)(grid, table.device), resize_table(table, stored, grid).T
     # A gather lands in this layout, and unlike indexing or an embedding its gradient needs no sorting.
-    index, columns = _position_index(grid, table.device), resize_table(table, stored, grid).T
     bias = columns.gather(1, index.flatten().expand(len(columns), -1))
     return at_autocast(bias).unflatten(1, index.shape)[None]
 

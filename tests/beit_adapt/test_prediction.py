@@ -1,4 +1,6 @@
 import csv
+import os
+import warnings
 from itertools import permutations
 
 import numpy as np
@@ -16,7 +18,7 @@ from beit_adapt.models.networks import Segmenter, as_float
 from beit_adapt.models.windows import cover, window_starts
 from beit_adapt.prediction import masks_for
 from beit_adapt.segmenting import scaled_size, segment, sliding_logits
-from tests.support import cli, noise, refusal, save
+from tests.support import cli, noise, randomized, refusal, save
 
 
 class ByColour(Segmenter):
@@ -96,7 +98,7 @@ def test_only_a_sliver_is_enlarged_less_than_asked(size, scaled):
 
 def test_an_image_too_wide_for_a_jpeg_gets_its_overlay(tmp_path):
     (files,) = plan_files(["wide.png"], tmp_path / "out", overlays=True)
-    files.write(save(noise(2, 66_000), tmp_path / "wide.png"), np.zeros((2, 66_000), np.uint8))
+    files.write(save(noise(2, 66_000), tmp_path / "wide.png"), np.zeros((2, 66_000), np.uint8), "any model")
     assert (Image.open(files.mask).width, Image.open(files.overlay).width) == (66_000, 65_500)
 
 
@@ -122,7 +124,7 @@ def test_predict_tables_a_classifiers_answers_as_text(classifier, tmp_path):
     cli("predict", classifier, tmp_path / "images", "--precision fp32 --out", tmp_path)
     (row,) = csv.DictReader((tmp_path / "predictions.csv").open())
     model = load_model(classifier)
-    assert row["path"] == "'=cmd().png" and row["name"] == model.class_names[int(row["class"])]
+    assert row["path"] == "./=cmd().png" and row["name"] == model.class_names[int(row["class"])]
     assert 0.25 <= float(row["confidence"]) <= 1
 
 
@@ -173,15 +175,15 @@ def test_predict_passes_over_masks_as_training_does(segmenter, tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["a.png"]
 
 
-def test_unreadable_images_are_all_named_and_cost_no_other_its_prediction(segmenter, classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "BATCH_SIZE", 2)
+def test_unreadable_images_are_all_named_and_cost_no_other_its_prediction(segmenter, classifier, tmp_path):
+    flags = "--precision fp32 --batch_size 2 --out"
     for stem in "de":
         save(noise(32, 32), tmp_path / f"night/{stem}.jpg")
-    cli("predict", classifier, tmp_path / "night", "--precision fp32 --out", tmp_path / "clean")
+    cli("predict", classifier, tmp_path / "night", flags, tmp_path / "clean")
     for stem in "abc":
         (tmp_path / f"night/{stem}.jpg").touch()
     for model in (segmenter, classifier):
-        message = refusal("predict", model, tmp_path / "night", "--precision fp32 --out", tmp_path / "out")
+        message = refusal("predict", model, tmp_path / "night", flags, tmp_path / "out")
         assert all(f"{stem}.jpg cannot be read" in message for stem in "abc")
     assert sorted(path.name for path in (tmp_path / "out").glob("*.png")) == ["d.png", "e.png"]
     assert (tmp_path / "out/predictions.csv").read_text() == (tmp_path / "clean/predictions.csv").read_text()
@@ -253,3 +255,72 @@ def test_another_tools_results_are_not_replaced(name, classifier, world, tmp_pat
     (tmp_path / name).write_text("theirs")
     flags = "--list", world / "objects/dusk.txt", "--out", tmp_path
     assert f"{name} would be lost" in refusal("visda --adapt true --model", classifier, *flags)
+
+
+def test_predict_does_only_what_is_new_or_changed(segmenter, tmp_path, capsys):
+    def written(*flags, model=segmenter):
+        cli("predict", model, tmp_path / "night", "--out", tmp_path / "out", *flags)
+        return int(capsys.readouterr().out.partition("Wrote ")[2].split()[0])
+
+    for stem in "abc":
+        save(noise(8, 8), tmp_path / f"night/{stem}.png")
+    assert [written(), written()] == [3, 0]
+    save(noise(8, 9), tmp_path / "night/a.png")
+    (tmp_path / "out/overlays/b.jpg").unlink()
+    assert written() == 2 and Image.open(tmp_path / "out/a.png").size == (9, 8)
+    other = randomized(load_model(segmenter))
+    write_folder(tmp_path / "other", other.config, other.state_dict())
+    assert [written(model=tmp_path / "other"), written(), written("--size 16")] == [3, 3, 3]
+
+
+def test_earlier_predictions_outlast_a_disk_that_goes_away(segmenter, classifier, tmp_path, monkeypatch):
+    paths = [save(noise(8, 8), tmp_path / f"night/{stem}.png") for stem in "ab"]
+    commands = [("predict", model, tmp_path / "night", "--out", tmp_path / "out") for model in (segmenter, classifier)]
+    for command in commands:
+        cli(*command)
+    before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")}
+    monkeypatch.setattr(prediction, "spot_check", lambda *_: paths[0].unlink())  # once the folder has been listed
+    for command in commands:
+        assert "a.png cannot be read" in refusal(*command)
+        save(noise(8, 8), paths[0])
+    monkeypatch.undo()
+    paths[0].write_bytes(b"")
+    assert "a.png cannot be read" in refusal("predict", classifier, paths[0], "--out", tmp_path / "out")
+    assert {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")} == before
+
+
+def test_the_longest_file_name_gets_its_mask(segmenter, tmp_path):
+    image = save(noise(8, 8), tmp_path / "night" / ("n" * 251 + ".png"))
+    save(noise(8, 8), tmp_path / "night/lost+found/a.png")
+    for _ in range(2):
+        cli("predict", segmenter, image.parent, "--out", tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == [image.name, "overlays"]
+
+
+def test_what_predict_would_pass_over_is_named(classifier, tmp_path, capsys):
+    for name in ("images/a.png", "labels/a.png", "test/b.png"):
+        save(noise(8, 8), tmp_path / "set" / name)
+    command = "predict", classifier, tmp_path / "set", "--out", tmp_path / "out"
+    cli(*command)
+    assert "passing over test/b.png." in capsys.readouterr().out
+    assert "are for a segmenter" in refusal(*command, "--size 64")
+
+
+def test_images_that_a_model_would_misread_are_refused(classifier):
+    model, images = load_model(classifier), torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    slips = [
+        (images.float(), "Divide them by 255"),
+        (images.long(), "not torch.int64"),
+        (images[0], r"not \[3, 32, 32\]"),
+        (images.permute(0, 2, 3, 1), r"not \[2, 32, 32, 3\]"),
+        (images.numpy(), "not ndarray"),
+    ]
+    for given, cause in slips:
+        with pytest.raises(ValueError, match=cause):
+            model(given)
+    with pytest.warns(UserWarning, match="normalised already"):
+        model(model.normalize(images))
+    with warnings.catch_warnings(action="error"):
+        expected = model(images / 255)
+    for wrapped in (torch.compile(model, backend="eager"), torch.export.export(model, (images / 255,)).module()):
+        torch.testing.assert_close(wrapped(images / 255), expected)
