@@ -20,5 +20,5 @@ def load_model(model: str | PathLike[str]) -> Network:
     """
     # Imported on use, so that `--help` does not wait for torch.
     network = import_module("beit_adapt.models.loading").load_model(str(model))
-    network.register_forward_pre_hook(import_module("beit_adapt.models.input_check").check_images)
+    network.register_forward_pre_hook(import_module("beit_adapt.models.input_check").check_images, with_kwargs=True)
     return network

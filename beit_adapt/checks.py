@@ -109,6 +109,7 @@ Share = Annotated[float, _must_be("between 0 and 1", lambda value: 0 <= value <=
 Existing = Annotated[Path, Check(_existing)]
 File = Annotated[Path, Check(_file)]
 Output = Annotated[Path, Check(_output)]
+Place = Annotated[Path, Check(lambda path: at_home(path).absolute())]
 ResultsFolder = Annotated[Path, Check(_results_folder)]
 ModelName = Annotated[str, Check(_model)]
 DataAddress = Annotated[str, Check(_data)]

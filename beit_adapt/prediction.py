@@ -1,5 +1,6 @@
 """`beit-adapt predict`: masks from a segmenter, or a table from a classifier."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -76,7 +77,8 @@ def _write_masks(model: Segmenter, root: Path, names: list[str], settings: Predi
     for (path, files), mask in zip(due.items(), masks_for(model, list(due), settings.workers), strict=True):
         if isinstance(mask, str):
             faults.append(mask)
-            files.clear()
+            if os.access(path, os.R_OK):  # a link to a disk that is away says nothing about its image
+                files.clear()
         else:
             files.write(path, mask, method)
     legend = ", ".join(f"{index} {name}" for index, name in enumerate(model.class_names))

@@ -15,7 +15,8 @@ export first_node port=$((20000 + SLURM_JOB_ID % 20000))
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240  # seconds for the last step and its save
 
-run=$(printf '%s\n' "$@" | grep -A 1 -x -e --out | tail -n 1)
+# The run folder, if the arguments name it.
+run=$(printf '%s\n' "$@" | sed 's/^--out=/--out\n/' | grep -A 1 -x -e --out | tail -n 1)
 newest_state() { printf '%s\n' "$run"/state/step-* | tail -n 1; }
 state_at_start=$(newest_state)
 
@@ -32,17 +33,17 @@ wait "$step"
 status=$?
 
 if [ -n "${out_of_time:-}" ]; then
-  wait "$step" && exit 0
+  wait "$step"
+  status=$?
+fi
+[ "$status" -eq 0 ] && exit
+
+# Slurm itself does not requeue a pre-empted job that ends within its grace time.
+if ! scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+  [ -n "${out_of_time:-}" ] || exit "$status"
   if [ -d "$run/state" ] && [ "$(newest_state)" = "$state_at_start" ]; then
     echo "This job saved nothing new in $run, so it is not requeued." >&2
-    exit 1
+    exit "$status"
   fi
-  scontrol requeue "$SLURM_JOB_ID"
-  exit
 fi
-# Slurm does not requeue a pre-empted job that ends within its grace time.
-if [ "$status" -ne 0 ] && scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
-  scontrol requeue "$SLURM_JOB_ID"
-  exit
-fi
-exit "$status"
+scontrol requeue "$SLURM_JOB_ID"

@@ -81,7 +81,7 @@ class FinetuneTask(Task):
         switch = self.steps - max(1, round(high.share * self.steps))
         layer_decay = self.train.layer_decay and high.layer_decay  # a frozen backbone stays frozen
         changed = replace(self.train, lr=high.lr, layer_decay=layer_decay, weight_decay=high.weight_decay)
-        phases = [Phase(0, switch, self.train), Phase(switch, self.steps, changed)]
+        phases = [Phase(0, switch, self.train), Phase(switch, self.steps, changed, "--high_resolution.lr")]
         return [phase for phase in phases if phase.start < phase.stop]
 
     def begin(self, phase: Phase) -> None:

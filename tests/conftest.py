@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from beit_adapt.data.scenes import draw_world
-from beit_adapt.training.loop import Trainer
+from beit_adapt.training.outputs import Outputs
 from tests.support import cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -43,7 +43,7 @@ def seeded():
 @pytest.fixture
 def without_reports(monkeypatch):
     """Drawing one takes longer than a tiny run."""
-    monkeypatch.setattr(Trainer, "report", lambda *_, **__: None)
+    monkeypatch.setattr(Outputs, "report", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from beit_adapt.console import percent, say, show_table
 from beit_adapt.errors import UserError, some
 from beit_adapt.files import read_json, write_json
 from beit_adapt.signing import signed
-from beit_adapt.training.run_folder import stored_settings
+from beit_adapt.training.run_folder import STATES_FOLDER, stored_settings
 from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
 
@@ -51,6 +51,15 @@ def _each_model_once(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(firsts.values())
 
 
+def _require_separate_runs(results: list[dict[str, Any]]) -> None:
+    seen: dict[Path, Path] = {}
+    for result in results:
+        state = result["recipe"].get("branch_from")
+        origin = (Path(state).parent if state else result["path"] / STATES_FOLDER).resolve()
+        if (first := seen.setdefault(origin, result["path"])) != result["path"]:
+            raise UserError(f"{first} and {result['path']} began as one run, so they are not two seeds.")
+
+
 def _require_one_recipe(results: list[dict[str, Any]]) -> None:
     recipes = {result["path"]: result["recipe"] for result in results if result["recipe"]}
     if results[1:] and (unknown := [result["path"] for result in results if not result["recipe"]]):
@@ -81,6 +90,7 @@ def run(settings: SummarySettings) -> None:
     results = [_read_results(run) for run in settings.runs]
     _require_one_protocol(results)
     results = _each_model_once(results)
+    _require_separate_runs(results)
     _require_one_recipe(results)
     split, _, class_set, names = _scored_on(results[0])
     classes = {name: _spread([result["iou"][name] for result in results]) for name in names}

@@ -67,7 +67,7 @@ def find_folder(path: Path) -> Path | None:
 
 def read_folder(folder: Path, config_type: type[Config]) -> tuple[Config, dict[str, Tensor]]:
     stored = read_json(folder / CONFIG_FILE)
-    require_version(stored["format_version"], FORMAT_VERSION, folder)
+    require_version(stored.get("format_version"), FORMAT_VERSION, folder)
     if (stored.get("kind") == "tokenizer") == (config_type is ModelConfig):
         wanted = "a model" if config_type is ModelConfig else "a tokenizer"
         raise UserError(f"{folder} holds a {stored.get('kind')}, but {wanted} is needed here.")

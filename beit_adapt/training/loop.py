@@ -11,24 +11,18 @@ from beit_adapt.compiling import compiling, pays_to_compile
 from beit_adapt.console import Progress, say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.order import Stream, seed_all
-from beit_adapt.errors import Stopped, UserError, some
-from beit_adapt.files import write_json
-from beit_adapt.hardware import fixed_weights
+from beit_adapt.errors import Stopped, UserError
 from beit_adapt.models.backbone import Backbone, Block
-from beit_adapt.models.folder import load_strictly, weights_digest, write_folder
-from beit_adapt.reports.page import REPORT_FILE
-from beit_adapt.reports.writing import write_report
+from beit_adapt.models.folder import load_strictly
 from beit_adapt.training.batches import MicroBatches
 from beit_adapt.training.engine import Engine
 from beit_adapt.training.optimizer import learning_rate
+from beit_adapt.training.outputs import Outputs
 from beit_adapt.training.run_folder import RunFolder
 from beit_adapt.training.signals import StopRequest
 from beit_adapt.training.states import State
 from beit_adapt.training.tally import Tally
-from beit_adapt.training.task import Phase, Results, Task
-
-# The report waits this long between writes, or longer where it would take over this share of the run's time.
-REPORT_SECONDS, REPORT_SHARE = 30, 0.005
+from beit_adapt.training.task import Phase, Task
 
 
 class StepAbandoned(UserError):
@@ -53,7 +47,27 @@ class Trainer:
         self.replay = _pick_replay(task)
         self.step = self.saved_step = 0
         self.last_save = time.monotonic()
-        self.next_report = time.monotonic() + REPORT_SECONDS
+        self.outputs = Outputs(task, folder, dtype, self.replay)
+
+    def run(self, saved: State | None, stop: StopRequest) -> None:
+        self.step = self.saved_step = saved.step if saved else 0
+        if self.step < self.task.steps:
+            self.outputs.report(self.step, "Training", with_pictures=False)  # so that there is a current page
+        with Progress("Step", self.task.steps, self.step) as progress:
+            for phase in self.task.phases():
+                self.begin(phase)
+                if self.step > phase.stop:
+                    continue
+                engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
+                if saved:
+                    self.run_missed_evaluation(stop)
+                saved = None
+                batches = self.batches.between(self.step, phase.stop)
+                with closing(batches), self.saving_on_faults(engine, phase, stop):
+                    while self.step < phase.stop:
+                        self.take_step(engine, phase, stop.watching(batches))
+                        self.upkeep(engine, phase, progress, stop)
+                        progress.advance()
 
     def begin(self, phase: Phase) -> None:
         if self.replay:
@@ -99,26 +113,6 @@ class Trainer:
         self.task.after_step(self.step)
         self.step += 1
 
-    def run(self, saved: State | None, stop: StopRequest) -> None:
-        self.step = self.saved_step = saved.step if saved else 0
-        if self.step < self.task.steps:
-            self.report("Training", with_pictures=False)  # so that the page is there to be opened, and current
-        with Progress("Step", self.task.steps, self.step) as progress:
-            for phase in self.task.phases():
-                self.begin(phase)
-                if self.step > phase.stop:
-                    continue
-                engine = self.restore(phase, saved) if saved else Engine(self.task, phase, self.dtype)
-                if saved:
-                    self.make_up_evaluation(stop)
-                saved = None
-                batches = self.batches.between(self.step, phase.stop)
-                with closing(batches), self.saving_on_faults(engine, phase, stop):
-                    while self.step < phase.stop:
-                        self.take_step(engine, phase, stop.watching(batches))
-                        self.upkeep(engine, phase, progress, stop)
-                        progress.advance()
-
     @contextmanager
     def saving_on_faults(self, engine: Engine, phase: Phase, stop: StopRequest) -> Iterator[None]:
         try:
@@ -127,7 +121,7 @@ class Trainer:
             ranks.from_first(self.folder.ownership.require)
             if self.step > max(self.saved_step, phase.start):
                 self.save(engine)
-            self.report("Stopped by a fault in the data", with_pictures=False)
+            self.outputs.report(self.step, "Stopped by a fault in the data", with_pictures=False)
             outcome = Stopped if ranks.on_any([bool(stop)])[0] else UserError
             raise outcome(f"{fault}\nThe same command continues the run from step {self.saved_step}.") from None
 
@@ -135,11 +129,11 @@ class Trainer:
         every = self.train.eval_every
         return every is not None and self.step % every == 0 and self.step < self.task.steps
 
-    def make_up_evaluation(self, stop: StopRequest) -> None:
+    def run_missed_evaluation(self, stop: StopRequest) -> None:
         """A stop can come between a save and its evaluation."""
         if self.evaluation_is_due() and not ranks.from_first(lambda: self.folder.log.has_scores(self.step)):
-            with stop.nothing_to_save():
-                self.evaluate()
+            with stop.interruptible():
+                self.outputs.evaluate(self.step)
 
     def upkeep(self, engine: Engine, phase: Phase, progress: Progress, stop: StopRequest) -> None:
         """Log, evaluate, save and stop, as each falls due. All ranks decide alike."""
@@ -154,14 +148,14 @@ class Trainer:
             progress.note = self.log(phase)
         saved = saving and self.save(engine)
         if stopping:
-            self.report("Stopped", with_pictures=False)  # the grace period may be nearly over
+            self.outputs.report(self.step, "Stopped", with_pictures=False)  # the grace period may be nearly over
             outcome = "was saved" if saved else "could not be saved"
             raise Stopped(f"Stopped at step {self.step}, which {outcome}. The same command continues the run.")
         if evaluating:
-            with stop.nothing_to_save():
-                self.evaluate()
-        if evaluating or (logs and not last and time.monotonic() > self.next_report):
-            self.report("Training")
+            with stop.interruptible():
+                self.outputs.evaluate(self.step)
+        if evaluating or (logs and not last and self.outputs.report_is_due()):
+            self.outputs.report(self.step, "Training")
 
     def log(self, phase: Phase) -> str:
         terms = self.task.review(self.tally.averages())
@@ -171,21 +165,13 @@ class Trainer:
                 self.step, terms | {"lr": learning_rate(self.step - 1, phase), "skipped_steps": skipped}
             )
         if (streak := int(self.tally.longest_streak)) >= min(self.train.max_skipped_steps, self.task.steps):
-            self.report("Stopped by non-finite gradients", with_pictures=False)
+            self.outputs.report(self.step, "Stopped by non-finite gradients", with_pictures=False)
             raise UserError(
                 f"{streak} steps in a row had non-finite gradients, so the run stops at step {self.step}. None of them "
-                f"changed the weights. {self.way_back()}"
+                f"changed the weights. {self.outputs.divergence_advice(self.step - 1)}"
             )
-        return f"loss {terms['loss'] or float('nan'):.4g}" + (f", {skipped} steps skipped" if skipped else "")
-
-    def way_back(self) -> str:
-        states = self.folder.states
-        if not (steps := states.steps()):
-            return "Try a lower --train.lr in another --out."
-        return (
-            f"To go back, add --branch_from {states.path(steps[0])}, another --out, and a lower --train.lr or "
-            f"--train.precision fp32. The kept states are those of steps {some(steps)}."
-        )
+        loss = "not finite" if terms["loss"] is None else f"{terms['loss']:.4g}"
+        return f"loss {loss}" + (f", {skipped} steps skipped" if skipped else "")
 
     def save(self, engine: Engine) -> bool:
         parts = {name: module.state_dict() for name, module in self.task.modules().items()}
@@ -194,7 +180,8 @@ class Trainer:
         states, train = self.folder.states, self.train
         if saved := ranks.from_first(lambda: states.save(state)):
             ranks.from_first(lambda: states.prune(train.keep_states, train.keep_milestones, self.task.steps))
-        self.last_save, self.saved_step = time.monotonic(), self.step if saved else self.saved_step
+            self.saved_step = self.step
+        self.last_save = time.monotonic()
         return saved
 
     def restore(self, phase: Phase, saved: State) -> Engine:
@@ -211,68 +198,3 @@ class Trainer:
             else f"Resuming from step {saved.step}."
         )
         return engine
-
-    @contextmanager
-    def evaluating(self, dtype: torch.dtype | None = None) -> Iterator[None]:
-        if self.replay:
-            self.replay.forget()
-        self.task.model.eval()
-        try:
-            with fixed_weights(self.task.device, dtype or self.dtype):
-                yield
-        finally:
-            self.task.model.train()
-
-    def evaluate(self) -> Results:
-        try:
-            with self.evaluating():
-                results = self.task.evaluate()
-        except (UserError, Stopped):
-            self.report("Stopped during evaluation", with_pictures=False)
-            raise
-        if figures := {name: value for name, value in results.items() if isinstance(value, float)}:
-            say(f"Step {self.step}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
-            if ranks.rank() == 0:
-                self.folder.log.add_once(self.step, results)
-        return results
-
-    def report(self, state: str, with_pictures: bool = True) -> None:
-        """On the first rank alone. No fault in a report may end a run."""
-        if ranks.rank() > 0:
-            return
-        started = time.monotonic()
-        try:
-            if with_pictures:
-                with self.evaluating():
-                    self.task.draw(self.folder.path, self.step)
-            write_report(
-                self.folder.path, f"{state}, at step {self.step:,} of {self.task.steps:,}.", state == "Training"
-            )
-        except Exception as error:
-            say(f"Could not write the report ({type(error).__name__}: {error}).")
-        self.next_report = time.monotonic() + max(REPORT_SECONDS, (time.monotonic() - started) / REPORT_SHARE)
-
-    def require_sound_model(self) -> None:
-        """A run can diverge in its last few steps, too late for `log` to notice."""
-        with self.evaluating(torch.float32):
-            if self.task.trial_outputs().isfinite().all():
-                return
-        self.report("Stopped by non-finite outputs", with_pictures=False)
-        raise UserError(f"The run has diverged: its outputs are not finite. {self.way_back()}")
-
-    def write_model(self) -> None:
-        """Before the last evaluation, so that neither a fault in it nor a stop can cost the model."""
-        model, folder = self.task.model, self.folder
-        if not ranks.from_first(lambda: folder.holds(model)):
-            ranks.from_first(self.require_sound_model)
-            ranks.from_first(lambda: write_folder(folder.model, model.config, model.state_dict()))
-        ranks.from_first(lambda: folder.states.prune(self.train.keep_states))
-
-    def finish(self) -> None:
-        folder, weights = self.folder, weights_digest(self.task.model)
-        scores = ranks.from_first(lambda: folder.results_of(weights)) or self.evaluate()
-        results = scores | {"steps": self.step, "skipped_steps": int(self.tally.skipped), "weights": weights}
-        self.task.show(results)
-        ranks.from_first(lambda: write_json(folder.results, results))
-        ranks.from_first(lambda: self.report("Finished"))
-        say(f"The model is in {folder.model}, and the report is {folder.path / REPORT_FILE}.")

@@ -125,6 +125,7 @@ class RunFolder:
 
     def _copy(self, states: States, step: int) -> None:
         """The state goes last, since it marks the branch as begun."""
+        say(f"Branching from {states.path(step)}.")
         with suppress(FileNotFoundError):
             shutil.copyfile(states.folder.parent / METRICS_FILE, self.log.path)
         with published(self.states.path(step)) as draft:

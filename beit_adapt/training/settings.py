@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from beit_adapt.checks import Count, Output, Positive, Precision, Share, Weight, Whole
+from beit_adapt.checks import Count, Output, Place, Positive, Precision, Share, Weight, Whole
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES
 
@@ -16,7 +16,10 @@ FREE_SETTINGS = frozenset(
     | {f"train.{name}" for name in ("keep_states", "keep_milestones", "max_skipped_steps", "max_damaged_share")}
 )
 # What a branch may change as well. The state's phase, teacher and optimiser hold under any value of these.
-BRANCH_SETTINGS = ("train.lr", "train.min_lr", "train.clip", "train.precision", "train.seed", "high_resolution.lr")
+BRANCH_SETTINGS = (
+    *(f"train.{name}" for name in ("lr", "min_lr", "head_lr_scale", "clip", "precision", "seed")),
+    "high_resolution.lr",
+)
 
 
 @dataclass(kw_only=True)
@@ -126,7 +129,7 @@ class RunSettings:
     """The run folder. The same command again resumes the run in it."""
     dry_run: bool = False
     """Check data, weights, disk and memory, time a few steps, and write nothing."""
-    branch_from: Output | None = None
+    branch_from: Place | None = None
     """A state of another run, RUN/state/step-N, to go on from with another rate, clipping, precision or seed."""
     train: TrainSettings
 

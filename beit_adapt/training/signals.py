@@ -65,7 +65,7 @@ class StopRequest:
             yield batch
 
     @contextmanager
-    def nothing_to_save(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Inside, a signal need not wait for the end of a step. Enter on all ranks."""
         self.at_once = True
         if ranks.on_any([bool(self)])[0]:  # it came during the save

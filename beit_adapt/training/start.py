@@ -45,6 +45,6 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
             return
         stop.listen()
         trainer.run(None if step is None else folder.states.load(step), stop)
-        trainer.write_model()
-        with stop.nothing_to_save():
-            trainer.finish()
+        trainer.outputs.write_model()
+        with stop.interruptible():
+            trainer.outputs.finish(int(trainer.tally.skipped))

@@ -29,7 +29,7 @@ class State(NamedTuple):
 
 class States:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.may_make_room = folder, True
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}"
@@ -46,19 +46,21 @@ class States:
             write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **manifest})
 
     def save(self, state: State) -> bool:
-        """On a full disk, older states make room. Any failure is reported, and leaves the newest state as it is."""
-        while True:
-            try:
-                self._write(state)
-                return True
-            except OSError as error:
-                steps = self.steps()
-                if len(steps) < 2 or not any(words in str(error) for words in NO_ROOM):
-                    earlier = f"step {steps[-1]}" if steps else "the beginning"
-                    say(f"Could not save step {state.step} ({error}). A restart would fall back to {earlier}.")
-                    return False
-                say(f"The disk is full, so the state of step {steps[0]} makes room for that of step {state.step}.")
-                self._delete(steps[0])
+        """A failure is reported. On a full disk, the state before the newest makes room."""
+        try:
+            self._write(state)
+        except OSError as error:
+            steps = self.steps()
+            if self.may_make_room and len(steps) > 1 and any(words in str(error) for words in NO_ROOM):
+                say(f"The disk is full, so the state of step {steps[-2]} makes room for that of step {state.step}.")
+                self._delete(steps[-2])
+                self.may_make_room = False  # if that does not help, something else is filling the disk
+                return self.save(state)
+            earlier = f"step {steps[-1]}" if steps else "the beginning"
+            say(f"Could not save step {state.step} ({error}). A restart would fall back to {earlier}.")
+            return False
+        self.may_make_room = True
+        return True
 
     def _delete(self, step: int) -> None:
         """Out of sight first, so that a kill cannot leave half a state under a state's name."""

@@ -27,6 +27,7 @@ class Phase(NamedTuple):
     start: int
     stop: int
     train: TrainSettings
+    lr_flag: str = "--train.lr"
 
 
 class Task(ABC):

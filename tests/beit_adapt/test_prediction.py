@@ -317,10 +317,18 @@ def test_images_that_a_model_would_misread_are_refused(classifier):
     ]
     for given, cause in slips:
         with pytest.raises(ValueError, match=cause):
-            model(given)
+            model(images=given)
     with pytest.warns(UserWarning, match="normalised already"):
         model(model.normalize(images))
     with warnings.catch_warnings(action="error"):
         expected = model(images / 255)
     for wrapped in (torch.compile(model, backend="eager"), torch.export.export(model, (images / 255,)).module()):
         torch.testing.assert_close(wrapped(images / 255), expected)
+
+
+def test_masks_outlast_the_targets_of_linked_images(segmenter, tmp_path):
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/a.png").symlink_to(image := save(noise(8, 8), tmp_path / "store/a.png"))
+    cli(*(command := ("predict", segmenter, tmp_path / "links", "--out", tmp_path / "out")))
+    image.unlink()
+    assert "a.png cannot be read" in refusal(*command) and (tmp_path / "out/a.png").exists()

@@ -167,7 +167,7 @@ def test_an_unlabelled_target_comes_back_by_name_and_by_score(classifier, world,
     cli(*command)
     names, table = results(out)["class_names"], out / "by_unknown_score.csv"
     lines = sorted(map(str.split, (out / FILES[1]).read_text().splitlines()), key=lambda line: -float(line[2]))
-    expected = [[f"'{path}", number, names[int(number)], score] for path, number, score in lines]
+    expected = [[f"./{path}", number, names[int(number)], score] for path, number, score in lines]
     assert list(csv.reader(table.read_text().splitlines()))[1:] == expected
     assert results(out)["predicted"] == [sum(row[2] == name for row in expected) for name in names]
     page = (out / "report.html").read_text()

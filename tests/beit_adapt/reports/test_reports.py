@@ -12,7 +12,7 @@ from beit_adapt.pictures import colour_of
 from beit_adapt.reports import charts, sections
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.writing import write_report
-from beit_adapt.training import loop
+from beit_adapt.training import loop, outputs
 from beit_adapt.training.metrics_log import MetricsLog, read_log
 from tests.support import assert_identical, cli, last_state, metrics, refusal, results, run_until, words
 from uda_seg.task import AdaptationTask
@@ -59,8 +59,8 @@ def test_the_report_is_current_during_training_and_leaves_the_weights_alone(
     arguments = [*trainers[name], "--train.steps", "3", "--train.log_every", "1"]
     cli(arguments, "--out", tmp_path / "plain")
     pages, take_step = [], loop.Trainer.take_step
-    monkeypatch.setattr(loop, "REPORT_SECONDS", 0)
-    monkeypatch.setattr(loop, "REPORT_SHARE", float("inf"))
+    monkeypatch.setattr(outputs, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(outputs, "REPORT_SHARE", float("inf"))
     monkeypatch.setattr(
         loop.Trainer, "take_step", lambda *all: (pages.append(page_of(tmp_path / "run")), take_step(*all))
     )

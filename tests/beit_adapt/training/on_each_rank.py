@@ -19,10 +19,11 @@ from beit_adapt import ranks
 from beit_adapt.cli import run_command
 from beit_adapt.errors import Stopped, UserError
 from beit_adapt.training.loop import Trainer
+from beit_adapt.training.outputs import Outputs
 from tests.beit_adapt.tape import use_tapes
 from tests.support import PATIENCE
 
-take_step, report = Trainer.take_step, Trainer.report
+take_step, report = Trainer.take_step, Outputs.report
 
 
 def unreachable():
@@ -61,7 +62,7 @@ def run(
         }
         save_file(tensors, f"{trainer.folder.path}.rank{ranks.rank()}")
 
-    Trainer.take_step, Trainer.report = observed, report if reports else lambda *_, **__: None
+    Trainer.take_step, Outputs.report = observed, report if reports else lambda *_, **__: None
     with suppress(Stopped if fail_at is None else UserError), pytest.MonkeyPatch.context() as monkeypatch:
         if replays and not torch.cuda.is_available():
             use_tapes(monkeypatch)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from beit_adapt import load_model
 from beit_adapt.errors import UserError
 from beit_adapt.models.folder import weights_digest, write_folder
-from beit_adapt.training import states
+from beit_adapt.training import outputs, states
 from beit_adapt.training.ownership import Ownership
 from beit_adapt.training.states import State, States
 from pretrain.task import PretrainTask
@@ -143,3 +144,38 @@ def test_each_evaluation_is_logged_once_however_the_run_is_broken(trainers, tmp_
     for _ in range(2):
         cli(*command, tmp_path / "broken")
     assert (tmp_path / "broken/metrics.jsonl").read_text() == (tmp_path / "unbroken/metrics.jsonl").read_text()
+
+
+def test_a_disk_that_others_fill_costs_one_state_and_no_milestone(tmp_path, monkeypatch):
+    kept = States(tmp_path)
+    for step in (10, 20, 27, 28):
+        kept.save(state_at(step))
+    monkeypatch.setattr(states, "write_tensors", Mock(side_effect=OSError(28, "No space left on device")))
+    assert not any(kept.save(state_at(step)) for step in (29, 30)) and kept.steps() == [10, 20, 28]
+
+
+def test_the_milestones_leave_before_the_model_needs_their_room(trainers, tmp_path, monkeypatch):
+    found = []
+    monkeypatch.setattr(outputs, "write_folder", lambda *_: found.extend(States(tmp_path / "state").steps()))
+    cli(trainers["tokenizer"], "--train.steps 30 --train.save_every 1 --out", tmp_path)
+    assert found == [29, 30]
+
+
+def test_the_advice_names_the_rate_of_the_phase_that_diverged(trainers, tmp_path):
+    flags = "--high_resolution.lr 1e30 --high_resolution.share 0.5 --train.max_skipped_steps 1 --out"
+    assert "a lower --high_resolution.lr" in refusal(trainers["finetune"], flags, tmp_path)
+
+
+def test_a_folder_that_moves_during_the_last_evaluation_is_not_made_anew(trainers, tmp_path, monkeypatch):
+    monkeypatch.setattr(PretrainTask, "evaluate", lambda _: (tmp_path / "run").rename(tmp_path / "moved") and {})
+    assert "was moved" in refusal(trainers["pretrain"], "--out", tmp_path / "run")
+    assert os.listdir(tmp_path) == ["moved"]
+
+
+def test_a_branch_is_not_another_seed(trainers, world, tmp_path):
+    command = trainers["uda"], "--val", world / "scenes/dusk_val"
+    cli(*command, "--train.save_every 5 --out", tmp_path / "run")
+    (tmp_path / "run/state").rename(tmp_path / "scratch")
+    (tmp_path / "run/state").symlink_to(tmp_path / "scratch")
+    cli(*command, "--train.seed 1 --branch_from", tmp_path / "run/state/step-000000005", "--out", tmp_path / "branch")
+    assert "not two seeds" in refusal("summarize", tmp_path / "run", tmp_path / "branch")
