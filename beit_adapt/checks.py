@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from beit_adapt.errors import UserError
 from beit_adapt.models.architectures import ARCHITECTURES
+from beit_adapt.run_layout import REPORT_FILE, RESULTS_FILE, SETTINGS_FILE
 
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".pkl", ".ckpt")
 OPENAI_TOKENIZER = "dall-e"
@@ -73,9 +74,9 @@ def _output(path: Path) -> Path:
 
 def _results_folder(path: Path) -> Path:
     folder = _output(path)
-    if (folder / "config.yaml").exists():
+    if (folder / SETTINGS_FILE).exists():
         raise ValueError(f"{path} is a run, with results of its own. Choose another folder")
-    if (folder / "results.json").exists() and not (folder / "report.html").exists():
+    if (folder / RESULTS_FILE).exists() and not (folder / REPORT_FILE).exists():
         raise ValueError(f"{path} holds a results.json that would be lost. Choose another folder")
     return folder
 

@@ -11,8 +11,10 @@ from beit_adapt.cli import run_command
 from beit_adapt.console import duration, percent, say, show_table
 from beit_adapt.data.scenes import KNOWN, draw_world
 from beit_adapt.errors import UserError
-from beit_adapt.files import published, read_json, write_json
+from beit_adapt.files import read_json
 from beit_adapt.pictures import coloured, save_sheet
+from beit_adapt.publishing import published, write_json
+from beit_adapt.run_layout import REPORT_FILE, RESULTS_FILE
 from beit_adapt.settings import DemoSettings
 from beit_adapt.training.run_folder import stored_settings
 
@@ -76,7 +78,7 @@ def run(settings: DemoSettings) -> None:
     _save_picture(out)
 
     pretrain, visda, source_only, cdac = (
-        read_json(out / run / "results.json") for run in ("pretrain", "visda", *SEGMENTERS)
+        read_json(out / run / RESULTS_FILE) for run in ("pretrain", "visda", *SEGMENTERS)
     )
     figures = [
         ("token_acc", "Masked-token accuracy", pretrain["acc"], "commonest token", pretrain["commonest_token_acc"]),
@@ -91,7 +93,7 @@ def run(settings: DemoSettings) -> None:
         rows,
     )
     baselines = {key: base for key, _, _, _, base in figures}
-    write_json(out / "results.json", {key: value for key, _, value, _, _ in figures} | {"baselines": baselines})
+    write_json(out / RESULTS_FILE, {key: value for key, _, value, _, _ in figures} | {"baselines": baselines})
     say("The data is drawn, so these figures show that each stage learns, and say nothing about real images.")
-    say(f"Look at {out / 'predictions.png'}, and at each stage's report, such as {out / 'cdac' / 'report.html'}.")
+    say(f"Look at {out / 'predictions.png'}, and at each stage's report, such as {out / 'cdac' / REPORT_FILE}.")
     say("For your own images, see docs/own-data.md.")

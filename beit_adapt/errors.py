@@ -11,8 +11,8 @@ class UserError(Exception):
 class DamagedImage(UserError):
     """One image cannot be read. Training replaces it; evaluation stops."""
 
-    among: int | None = None
-    """The size of its set, where that is not the set that makes an epoch."""
+    among: tuple[str, int] | None = None
+    """The name and size of its set, where that is not the set that makes an epoch."""
 
 
 class ImageOutOfReach(DamagedImage):

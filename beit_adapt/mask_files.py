@@ -13,9 +13,10 @@ from PIL.PngImagePlugin import PngInfo
 
 from beit_adapt.data.images import opened, stem_of
 from beit_adapt.data.pixels import read_pixels, to_image
+from beit_adapt.digests import digest, file_stamp
 from beit_adapt.errors import DamagedImage, UserError, some
-from beit_adapt.files import digest, file_stamp, published
 from beit_adapt.pictures import overlay
+from beit_adapt.publishing import published
 
 SIGNATURE = "beit-adapt"
 MAX_JPEG_SIDE = 65_500
@@ -39,7 +40,7 @@ def _signed_jpeg(picture: Image.Image) -> bytes:
 
 def _is_ours(path: Path) -> bool:
     try:
-        with opened(path, path) as image:
+        with opened(path) as image:
             if image.format == "JPEG":
                 content = path.read_bytes()
                 return content.endswith(_signature(content.rpartition(SIGNATURE.encode())[0]).encode())
@@ -63,7 +64,7 @@ class MaskFiles(NamedTuple):
         """Whether an earlier `predict` wrote just these files, from this image and by this `method`."""
         if set(self.earlier) != {self.mask, self.overlay} - {None} or not image.exists():
             return False
-        with opened(self.mask, self.mask) as mask:
+        with opened(self.mask) as mask:
             return mask.info.get("Source") == _origin(image, method)
 
     def write(self, image: Path, classes: np.ndarray, method: str) -> None:
@@ -83,11 +84,17 @@ def plan_files(names: list[str], out: Path, overlays: bool) -> list[MaskFiles]:
     shared = Counter(plain)  # a.jpg and a.png must not share a mask
     planned, theirs = [], []
     for name, short in zip(names, plain, strict=True):
-        stems = [name, short] if shared[short] > 1 else [short] if name in shared else [short, name]  # today's first
+        if shared[short] > 1:
+            stems = [name, short]  # the first is today's, and an earlier run may have used the other
+        elif name in shared:
+            stems = [short]  # a.jpg is the stem of another image, a.jpg.png
+        else:
+            stems = [short, name]
         paths = [path for stem in stems for path in (out / f"{stem}.png", out / f"overlays/{stem}.jpg")]
         earlier = [path for path in paths if os.path.lexists(path) and _is_ours(path)]  # its name may be too long
-        theirs += [path for path in paths[: 1 + overlays] if path.exists() and path not in earlier]
-        planned.append(MaskFiles(paths[0], paths[1] if overlays else None, earlier))
+        mask, overlay_file = paths[0], paths[1] if overlays else None
+        theirs += [path for path in (mask, overlay_file) if path and path.exists() and path not in earlier]
+        planned.append(MaskFiles(mask, overlay_file, earlier))
     if theirs:
         raise UserError(
             f"--out: this would replace files that `predict` did not write, or that were edited since: "

@@ -64,7 +64,8 @@ def _keys_in(path: Path, groups: Collection[str], prefix: str = "", within: Coll
                 if other.is_file() and other not in within:  # jsonargparse names the rest
                     included += _keys_in(other, groups, key.removesuffix(INCLUDE), [*within, other])
         seen[key] = line
-        given += [key] * (not value.tag.endswith(":null"))
+        if not value.tag.endswith(":null"):
+            given.append(key)
     if not seen:
         raise UserError(f"--config: {path} holds no settings.")
     if len(lengths := [key for key in LENGTHS if key in given]) > 1:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from beit_adapt.data.pixels import to_image
-from beit_adapt.files import published
+from beit_adapt.publishing import published
 
 GOLDEN_RATIO = 0.6180339887
 # Neighbouring classes get distant hues. The last entry is for ignored pixels.

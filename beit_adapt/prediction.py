@@ -16,8 +16,9 @@ from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.mask_names import images_below, without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.data.spot_check import spot_check
+from beit_adapt.digests import digest
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, require_finite, some
-from beit_adapt.files import aliases, csv_rows, digest, spreadsheet_path, spreadsheet_text
+from beit_adapt.files import aliases
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
 from beit_adapt.models.folder import weights_digest
@@ -27,6 +28,7 @@ from beit_adapt.models.windows import size_of
 from beit_adapt.segmenting import NO_CLASS, apply_overrides, at_model_scale, segment
 from beit_adapt.settings import PredictSettings
 from beit_adapt.signing import signed
+from beit_adapt.spreadsheets import csv_rows, spreadsheet_path, spreadsheet_text
 
 COLUMNS = ("path", "class", "name", "confidence")
 

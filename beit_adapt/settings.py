@@ -33,7 +33,7 @@ class DeviceSettings:
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it, fp16 on a V100, and fp32 elsewhere."""
     workers: Whole | None = None
-    """Loader processes. Default: the spare cores, up to 8."""
+    """Loader processes. Default: a GPU's cores but one, or a quarter of a CPU's; at most 8."""
 
 
 @dataclass(kw_only=True)

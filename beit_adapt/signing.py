@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from beit_adapt.digests import checksum
 from beit_adapt.errors import UserError
-from beit_adapt.files import checksum
 
 
 def _signature(path: Path) -> Path:

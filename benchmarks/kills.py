@@ -15,7 +15,7 @@ from pathlib import Path
 from beit_adapt.cli import COMMANDS, exiting_on_errors, run_command
 from beit_adapt.console import console, show_table
 from beit_adapt.data.scenes import draw_world
-from beit_adapt.files import require_empty
+from beit_adapt.publishing import require_empty
 from beit_adapt.training.states import States
 
 STEPS_PER_KILL = 8

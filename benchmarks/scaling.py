@@ -19,7 +19,7 @@ import psutil
 from beit_adapt.cli import exiting_on_errors
 from beit_adapt.console import show_table
 from beit_adapt.data.scenes import draw_world
-from beit_adapt.files import require_empty
+from beit_adapt.publishing import require_empty
 
 SAMPLES_PER_SHARD = 12_800
 INDEXING = """

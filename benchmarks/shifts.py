@@ -23,10 +23,10 @@ from beit_adapt.console import console, show_table
 from beit_adapt.data.images import to_tensor
 from beit_adapt.data.pixels import to_image
 from beit_adapt.errors import UserError
-from beit_adapt.files import require_empty, write_json
 from beit_adapt.hardware import inferring
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
+from beit_adapt.publishing import require_empty, write_json
 from openset_eval.adaptation import adapt
 from openset_eval.features import FOR_ADAPTATION, feature_batches, known_head, logits_of, target_image
 from openset_eval.lists import Targets, read_list

@@ -22,8 +22,8 @@ import torch
 
 from beit_adapt.cli import exiting_on_errors
 from beit_adapt.console import console, say, show_table
-from beit_adapt.files import require_empty, write_json
 from beit_adapt.hardware import peak_memory, pick_device, pick_dtype
+from beit_adapt.publishing import require_empty, write_json
 from benchmarks.costs import count_costs
 from benchmarks.pipelines import Evaluation, PretrainingInput, Scoring, SegmentationInput
 from benchmarks.samples import write_samples

@@ -13,7 +13,6 @@ from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.data.pixels import centre_crop
 from beit_adapt.errors import require_finite, some
-from beit_adapt.hardware import pick_workers
 from beit_adapt.models.networks import Classifier, as_float
 from beit_adapt.training.task import Results
 from finetune.settings import FinetuneSettings
@@ -34,7 +33,7 @@ def validate(model: Classifier, images: ImageSet, settings: FinetuneSettings) ->
     tallies = torch.zeros(known, 4, dtype=torch.int64, device=device)
     real_scores: list[float] = []
     mesh_scores: list[float] = []
-    size, workers = settings.train.micro_batch_size, pick_workers(settings.train.workers, device)
+    size, workers = settings.train.micro_batch_size, settings.train.workers
     for batch in evaluation_batches(sample, len(images), size, workers, device, "Evaluating"):
         logits = model(batch["image"]).float()
         ranked = logits[:, :known].topk(min(5, known)).indices == batch["label"][:, None]

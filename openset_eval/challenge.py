@@ -17,8 +17,9 @@ from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Classifier
 from beit_adapt.reports.writing import keep_other_results, write_results
+from beit_adapt.run_layout import RESULTS_FILE
 from beit_adapt.signing import require_replaceable, signed
-from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
+from beit_adapt.training.run_folder import stored_results
 from openset_eval.adaptation import adapt
 from openset_eval.features import known_head
 from openset_eval.folders import contradictions, read_folder

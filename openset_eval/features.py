@@ -10,7 +10,6 @@ from torch import Tensor
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.errors import require_finite
-from beit_adapt.hardware import pick_workers
 from beit_adapt.models.architectures import ViTConfig
 from beit_adapt.models.networks import Classifier
 from openset_eval.lists import Targets
@@ -78,8 +77,7 @@ def feature_batches(
         pixels = image(index)
         return {"index": index, **{str(view): view(pixels, model) for view in views}}
 
-    workers = pick_workers(settings.workers, model.device)
-    batches = evaluation_batches(sample, count, settings.batch_size, workers, model.device, title)
+    batches = evaluation_batches(sample, count, settings.batch_size, settings.workers, model.device, title)
     finite = torch.ones((), dtype=torch.bool, device=model.device)
     for number, batch in enumerate(batches):
         features = torch.stack([model.embed(model.normalize(batch[str(view)])).float() for view in views], dim=1)

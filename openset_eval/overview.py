@@ -7,8 +7,8 @@ import numpy as np
 from PIL import ImageOps
 
 from beit_adapt.data.images import read_image
-from beit_adapt.files import csv_rows, spreadsheet_path, spreadsheet_text
 from beit_adapt.pictures import save_sheet
+from beit_adapt.spreadsheets import csv_rows, spreadsheet_path, spreadsheet_text
 from openset_eval.lists import Targets
 from openset_eval.submissions import Submission
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from openset_eval.source_statistics import SourceStatistics
 
 NEIGHBOURS = 10
+IMAGES_PER_NEIGHBOUR, IMAGES_PER_DIRECTION = 5, 4  # the fewest, in the rarest class and in the source
+VIM_WIDTH, VIM_PRINCIPAL_WIDTH = 768, 512  # the paper's, for ViT-B and wider
 MIN_VARIANCE = 1e-10
 
 
@@ -48,32 +50,45 @@ class Gaussians:
         return torch.cdist(features @ self.whitening, self.means).amin(1).square()
 
 
-class FeatureScores:
-    """`weight` and `bias` are the head's, for the known classes."""
+def _class_and_background(source: SourceStatistics) -> tuple[Gaussians, Gaussians]:
+    """Mahalanobis++ (Mueller and Hein 2025), on unit features.
+
+    The background's covariance is built from the classes' shrunk one. Shrinking the two apart inverts the relative
+    score when there are few classes and images.
+    """
+    seen = source.class_counts > 0
+    counts, total = source.class_counts[seen, None], float(source.class_counts.sum())
+    means, centre = source.unit_class_sums[seen] / counts, source.unit_class_sums.sum(0, keepdim=True) / total
+    within = shrunk((source.unit_products - (counts * means).T @ means) / total, total)
+    between = (counts * (means - centre)).T @ (means - centre) / total
+    return Gaussians(means, within), Gaussians(centre, within + between)
+
+
+class NearestNeighbour:
+    """Distance to the k-th nearest of the source's unit features."""
+
+    def __init__(self, source: SourceStatistics) -> None:
+        self.bank, counts = F.normalize(source.bank.double()), source.class_counts
+        # A neighbour further out than the rarest class reaches in the bank would make that class look unknown.
+        rarest = float(counts[counts > 0].min()) * len(self.bank) / float(counts.sum())
+        self.k = max(1, min(NEIGHBOURS, int(rarest / IMAGES_PER_NEIGHBOUR)))
+
+    def __call__(self, unit: Tensor) -> Tensor:
+        similarity = (unit @ self.bank.T).topk(self.k).values[:, -1]
+        return (2 - 2 * similarity).clamp(min=0).sqrt()
+
+
+class ViM:
+    """Wang et al. 2022. With few images the principal space is kept small, or it would leave no residual."""
 
     def __init__(self, source: SourceStatistics, weight: Tensor, bias: Tensor) -> None:
-        seen = source.class_counts > 0
-        counts, total = source.class_counts[seen, None], float(source.class_counts.sum())
-
-        # Mahalanobis++ (Mueller and Hein 2025), on unit features. The background covariance is built from the same
-        # shrunk one: shrinking the two apart inverts the relative score when there are few classes and images.
-        means, centre = source.unit_class_sums[seen] / counts, source.unit_class_sums.sum(0, keepdim=True) / total
-        within = shrunk((source.unit_products - (counts * means).T @ means) / total, total)
-        between = (counts * (means - centre)).T @ (means - centre) / total
-        self.classes, self.background = Gaussians(means, within), Gaussians(centre, within + between)
-
-        self.unit_bank = F.normalize(source.bank.double())
-        # A neighbour further out than the rarest class reaches in the bank would make that class look unknown.
-        rarest = float(counts.min()) * len(source.bank) / total
-        self.neighbour = max(1, min(NEIGHBOURS, int(rarest / 5)))
-
-        # ViM (Wang et al. 2022). With few images the principal space is kept small, or it would leave no residual.
-        self.weight, self.bias = weight.double(), bias.double()
+        self.weight, self.bias, total = weight.double(), bias.double(), float(source.class_counts.sum())
         self.origin = -torch.linalg.pinv(self.weight) @ self.bias
         shift = torch.outer(source.sums / total, self.origin)
         moments = source.products / total - shift - shift.T + torch.outer(self.origin, self.origin)
         width = len(moments)
-        self.principal_width = min(512 if width >= 768 else width // 2, int(total) // 4)
+        usual_width = VIM_PRINCIPAL_WIDTH if width >= VIM_WIDTH else width // 2
+        self.principal_width = min(usual_width, int(total) // IMAGES_PER_DIRECTION)
         self.residual_space = torch.linalg.eigh(moments).eigenvectors[:, : width - self.principal_width]
         bank = source.bank.double()
         usual_residual = self._residual(bank).mean().clamp(min=MIN_VARIANCE)
@@ -85,14 +100,24 @@ class FeatureScores:
     def _residual(self, features: Tensor) -> Tensor:
         return ((features - self.origin) @ self.residual_space).norm(dim=1)
 
+    def __call__(self, features: Tensor) -> Tensor:
+        return self.residual_scale * self._residual(features) - self._logits(features).logsumexp(1)
+
+
+class FeatureScores:
+    """`weight` and `bias` are the head's, for the known classes."""
+
+    def __init__(self, source: SourceStatistics, weight: Tensor, bias: Tensor) -> None:
+        self.classes, self.background = _class_and_background(source)
+        self.knn, self.vim = NearestNeighbour(source), ViM(source, weight, bias)
+
     def __call__(self, features: Tensor) -> dict[str, Tensor]:
         features = features.double()  # which autocast leaves alone
         unit = F.normalize(features)
         nearest_class = self.classes(unit)
-        similarity = (unit @ self.unit_bank.T).topk(self.neighbour).values[:, -1]
         return {
-            "knn": (2 - 2 * similarity).clamp(min=0).sqrt(),
-            "vim": self.residual_scale * self._residual(features) - self._logits(features).logsumexp(1),
+            "knn": self.knn(unit),
+            "vim": self.vim(features),
             "mahalanobis": nearest_class,
             "relative_mahalanobis": nearest_class - self.background(unit),
         }

@@ -12,10 +12,12 @@ from torch import Tensor
 from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.addresses import open_images
+from beit_adapt.digests import digest
 from beit_adapt.errors import UserError
-from beit_adapt.files import digest, has_suffix, published, require_version
+from beit_adapt.files import has_suffix, require_version
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.networks import Classifier
+from beit_adapt.publishing import published
 from openset_eval.features import feature_batches
 from openset_eval.settings import VisdaSettings
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import published
+from beit_adapt.publishing import published
 from openset_eval.lists import Targets, class_number, path_key, rows
 
 FILE_NAMES = {"source_only": "source_only_pred.txt", "adapted": "adapt_pred.txt"}

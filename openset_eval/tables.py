@@ -28,8 +28,9 @@ def show_results(results: dict[str, Any]) -> None:
         return
     say(f"Scores from {first['threshold95']:.6g} up flag 95% of the unknown images.")
     if "scores" in results:
+        titles = {results["score"]: f"{results['score']} (submitted)"}
         scores = [
-            [name + " (submitted)" * (name == results["score"]), percent(figures["auroc"]), percent(figures["fpr95"])]
+            [titles.get(name, name), percent(figures["auroc"]), percent(figures["fpr95"])]
             for name, figures in results["scores"].items()
         ]
         show_table("\nUnknown scores of the source model", ["score", "AUROC", "FPR at 95% TPR"], scores)

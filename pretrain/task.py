@@ -14,8 +14,8 @@ from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.data.loader import Batch
 from beit_adapt.data.masking import BlockMasker
+from beit_adapt.digests import digest
 from beit_adapt.errors import require_finite
-from beit_adapt.files import digest
 from beit_adapt.hardware import pick_dtype
 from beit_adapt.models.architectures import TokenHeadConfig
 from beit_adapt.models.networks import as_float

@@ -11,13 +11,15 @@ from dall_e.utils import Conv2d
 from filelock import FileLock
 from torch import Tensor, nn
 
+from beit_adapt.cache import cache_folder
 from beit_adapt.checks import OPENAI_TOKENIZER
 from beit_adapt.console import console, say
 from beit_adapt.errors import UserError
-from beit_adapt.files import beside, cache_folder, published
+from beit_adapt.files import beside
 from beit_adapt.models.checkpoints import unpickle
 from beit_adapt.models.folder import find_folder, load_strictly, read_folder
 from beit_adapt.models.renaming import rename
+from beit_adapt.publishing import published
 from pretrain.tokenizer import Tokenizer, TokenizerConfig
 
 OPENAI_URL = "https://cdn.openai.com/dall-e"

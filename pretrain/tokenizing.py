@@ -16,10 +16,10 @@ from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
-from beit_adapt.files import published, require_empty, write_json
 from beit_adapt.hardware import inferring, pick_device, pick_dtype, pick_workers
 from beit_adapt.models.loading import open_weights
 from beit_adapt.models.transfer import vit_at_size
+from beit_adapt.publishing import published, require_empty, write_json
 from pretrain import token_cache
 from pretrain.settings import TOKEN_PIXELS, TokenCacheSettings
 from pretrain.tokenizer import Tokenizer

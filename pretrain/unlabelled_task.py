@@ -11,9 +11,8 @@ from torch import Tensor
 from beit_adapt.console import say
 from beit_adapt.data.addresses import is_trained_on, open_images
 from beit_adapt.data.loader import Batch, collate, evaluation_batches, to_device
-from beit_adapt.data.order import Stream, seed_all
+from beit_adapt.data.order import Stream, evenly_spaced, seed_all
 from beit_adapt.errors import DamagedImage
-from beit_adapt.hardware import pick_workers
 from beit_adapt.training.task import Task
 from pretrain.settings import PretrainSettings, TokenizerSettings
 
@@ -60,9 +59,9 @@ class UnlabelledTask(Task):
         return self.views(self.images.pixels(self.order[(index - 1) % self.samples]))
 
     def fixed_batches(self) -> Iterator[Batch]:
-        workers, size = pick_workers(self.train.workers, self.device), self.train.micro_batch_size
+        workers, size = self.train.workers, self.train.micro_batch_size
         return evaluation_batches(self._fixed_sample, self.scored, size, workers, self.device, "Evaluating")
 
     def pictured_batch(self) -> Batch:
-        indices = range(0, self.scored, max(1, self.scored // PICTURED_IMAGES))[:PICTURED_IMAGES]
+        indices = evenly_spaced(range(self.scored), PICTURED_IMAGES)
         return to_device(collate([self._fixed_sample(index) for index in indices]), self.device)

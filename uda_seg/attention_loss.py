@@ -25,15 +25,16 @@ def _block_terms(student: Projection, teacher: Projection, query_side: Tensor, k
     # Log-softmax, because the log of a softmax overflows in fp16.
     guide = torch.where(query_side[..., None], on_source, on_target).log_softmax(-1, dtype=torch.float32)  # Eq. 6
     ours = student.logits().log_softmax(-1, dtype=torch.float32)
-    counted = guide.exp().mul_((query_side[..., None] == key_side[..., None, :]).float())
-    loss = guide.sub_(ours).mul_(counted).sum((2, 3))  # Eq. 7
+    masked_guide = guide.exp().mul_((query_side[..., None] == key_side[..., None, :]).float())
+    loss = guide.sub_(ours).mul_(masked_guide).sum((2, 3))  # Eq. 7
 
+    # For p = masked_guide, the gradient for the student's logits is their softmax times sum(p), less p.
     dtype = torch.float32 if student.q.dtype == torch.float16 else student.q.dtype  # or small shares would be lost
-    of_logits = ours.exp_().mul_(counted.sum(-1, keepdim=True)).sub_(counted).to(dtype)
+    grad_logits = ours.exp_().mul_(masked_guide.sum(-1, keepdim=True)).sub_(masked_guide).to(dtype)
     q, k = (part.to(dtype) * part.shape[-1] ** -0.5 for part in (student.q, student.k))
     with torch.autocast(q.device.type, enabled=False):
-        terms = [loss, of_logits @ k, of_logits.mT @ q]
-    return terms if student.bias is None else [*terms, of_logits.sum(0, keepdim=True, dtype=dtype)]
+        terms = [loss, grad_logits @ k, grad_logits.mT @ q]
+    return terms if student.bias is None else [*terms, grad_logits.sum(0, keepdim=True, dtype=dtype)]
 
 
 class _WithGradients(torch.autograd.Function):

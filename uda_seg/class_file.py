@@ -6,8 +6,9 @@ from pathlib import Path
 
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
+from beit_adapt.digests import checksum
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import beside, checksum, numbered_lines
+from beit_adapt.files import beside, numbered_lines
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import COLOUR, IGNORE, Coding, colour_value, describe_value
 

@@ -1,5 +1,7 @@
 """Cross-domain attention (Section 3.2), as a rule for any backbone."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ class CrossDomainAttention(SelfAttention):
 
     def __init__(self, batch: int, t2s: bool, s2t: bool, stop_query_gradient: bool) -> None:
         self.batch, self.stop_query_gradient = batch, stop_query_gradient
-        self.streams = ["source", "mixed", *["t2s"] * t2s, *["s2t"] * s2t]
+        self.streams = ["source", "mixed", *compress(["t2s", "s2t"], [t2s, s2t])]
         # The images that lend their start, keys and values to a cross stream.
         self.lenders = slice(0 if t2s else batch, 2 * batch if s2t else batch)
 

@@ -1,5 +1,6 @@
 """The source, target and validation sets of one run, and the samples drawn from them."""
 
+import numpy as np
 from torch import Tensor
 
 from beit_adapt.console import say
@@ -7,8 +8,8 @@ from beit_adapt.data.image_sets import require_readable
 from beit_adapt.data.order import SampleOrder, Stream
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.data.splits import kind_of
+from beit_adapt.digests import checksum, digest, file_stamp
 from beit_adapt.errors import DamagedImage, UserError
-from beit_adapt.files import checksum, digest, file_stamp
 from beit_adapt.training.damage import DamageLog
 from uda_seg.class_file import find_coding, nearby_class_file, scored_coding, with_ignored
 from uda_seg.crops import Cropper
@@ -49,8 +50,14 @@ class Domains:
         self.target = None if settings.method == "source_only" else target
         self.val = _validation_set(settings)
         _describe(source, self.target, self.val)
+        counts = self._read_classes(settings)
+        self._check_validation()
+        self._make_croppers(settings)
+        self._make_samplers(settings, counts)
 
-        labelled = filter(None, (source, self.val))
+    def _read_classes(self, settings: AdaptationSettings) -> np.ndarray:
+        """Returns the (source images, classes + ignored) pixel counts."""
+        source, labelled = self.source, filter(None, (self.source, self.val))
         self.coding = with_ignored(find_coding(source, settings.classes), settings.ignore_label, *labelled)
         self.class_file_checksum = " ".join(map(checksum, filter(None, (nearby_class_file(source), settings.classes))))
         meanings = self.coding.class_names, self.coding.as_pairs()
@@ -58,19 +65,25 @@ class Domains:
         self.source_coding = source.coding(self.coding)
         counts = pixel_counts(source, self.source_coding)
         # Rare-class sampling never draws these pairs, so training would not meet them.
-        DamageLog(settings.train.max_damaged_share).report(damage(source, self.source_coding, counts), len(source))
+        damaged = damage(source, self.source_coding, counts)
+        DamageLog(settings.train.max_damaged_share).report(damaged, "training", len(source))
         self.unseen_classes = unseen_classes(source, self.source_coding, counts)
+        return counts
+
+    def _check_validation(self) -> None:
         if self.val is not None:
             self._score_on(self.val)
-        elif target and _has_own_validation_labels(target):
+        elif self.given_target and _has_own_validation_labels(self.given_target):
             try:
-                self._score_on(LabelledSplit(target.root, "val"))
+                self._score_on(LabelledSplit(self.given_target.root, "val"))
             except UserError as cause:  # nobody asked for it, so it must not cost the run
                 say(f"The target's validation split is not scored: {cause}")
 
+    def _make_croppers(self, settings: AdaptationSettings) -> None:
+        source, seen = self.source, self.given_target or self.val or self.source
         source_size = settings.source_size or source.layout.training_size(settings.hrda)
-        seen = target or self.val or source
-        usual_size = (seen.layout is not source.layout and seen.layout.training_size(settings.hrda)) or source_size
+        benchmark_size = None if seen.layout is source.layout else seen.layout.training_size(settings.hrda)
+        usual_size = benchmark_size or source_size
         self.target_size = settings.target_size or (min(usual_size) if isinstance(usual_size, tuple) else usual_size)
         describe_scales(usual_scale(source.images, source_size), usual_scale(seen.images, self.target_size))
         self.source_cropper, self.target_cropper = (
@@ -84,7 +97,8 @@ class Domains:
                 "Scale them with --target_size."
             )
 
-        rare, seed = settings.rare_classes, settings.train.seed
+    def _make_samplers(self, settings: AdaptationSettings, counts: np.ndarray) -> None:
+        source, rare, seed = self.source, settings.rare_classes, settings.train.seed
         is_own = not source.layout.ids
         self.rare_classes = (
             RareClassSampler(counts, rare.temperature, settings.crop_size, bounded=is_own) if rare.enabled else None
@@ -113,6 +127,6 @@ class Domains:
             path = self.target.images[self.target_order[position]]
             target, real, trusted = self.target_cropper.unlabelled(path, self.margins)
         except DamagedImage as cause:
-            cause.among = len(self.target)
+            cause.among = "target", len(self.target)
             raise
         return {"source": source, "labels": labels, "target": target, "real": real, "trusted": trusted}

@@ -13,7 +13,7 @@ from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.data.loader import evaluation_batches
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.errors import require_finite
-from beit_adapt.hardware import inferring, pick_device, pick_workers
+from beit_adapt.hardware import inferring, pick_device
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
@@ -73,7 +73,7 @@ def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers:
 
     confusion = torch.zeros(classes, classes, dtype=torch.int64, device=device)
     broken = torch.zeros((), dtype=torch.int64, device=device)
-    for batch in evaluation_batches(sample, len(data), 1, pick_workers(workers, device), device, "Evaluating"):
+    for batch in evaluation_batches(sample, len(data), 1, workers, device, "Evaluating"):
         truth = batch["truth"][0]
         predicted = segment(model, batch["image"][0], (len(truth), truth.shape[1]))
         broken += predicted.max() == NO_CLASS
@@ -86,7 +86,7 @@ def evaluate(model: Segmenter, data: LabelledSplit, own_coding: Coding, workers:
 
 def show_results(results: Results) -> None:
     rows = [
-        [name + " (not in the source)" * (name in results["unseen_classes"]), percent(value)]
+        [f"{name} (not in the source)" if name in results["unseen_classes"] else name, percent(value)]
         for name, value in results["iou"].items()
     ]
     show_table(f"{results['split']}, {results['images']} images", ["class", "IoU"], rows)

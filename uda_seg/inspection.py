@@ -62,7 +62,7 @@ def survey_of(settings: InspectSettings) -> Survey:
 def _print(survey: Survey, page: Path) -> None:
     for table in survey.tables:
         if table.rows:
-            cut = f", the first {PRINTED_ROWS}" * (len(table.rows) > PRINTED_ROWS)
+            cut = f", the first {PRINTED_ROWS}" if len(table.rows) > PRINTED_ROWS else ""
             show_table(table.caption + cut, table.header, [list(map(str, row)) for row in table.rows[:PRINTED_ROWS]])
     say(f"{len(survey.problems):,} problem(s):" if survey.problems else "No problems found.")
     for problem in survey.problems[:PRINTED_ROWS]:

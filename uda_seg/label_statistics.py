@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from beit_adapt.cache import Arrays, cached_arrays
 from beit_adapt.console import say
 from beit_adapt.data.images import FIRST_SIDEWAYS, UPRIGHT, opened, orientation, upright_size
 from beit_adapt.data.loader import read_all
+from beit_adapt.digests import checksum, file_stamp
 from beit_adapt.errors import DamagedImage, UserError, some
-from beit_adapt.files import Arrays, cached_arrays, checksum, file_stamp
 from uda_seg.layouts import LabelledSplit
 from uda_seg.masks import IGNORE, Coding, describe_value, read_mask
 
+CACHE_VERSION = 3
 # GTA5 has sixty labels whose shape is a few percent off their image's.
 SHAPE_TOLERANCE = 0.05
 
@@ -29,10 +31,10 @@ def require_same_shape(image_size: tuple[int, int], mask: np.ndarray, label: Pat
 
 def is_turned_alone(image: Path, label: Path) -> bool:
     """Whether EXIF turns the image but not its mask, in a way that their shapes cannot check."""
-    with suppress(DamagedImage), opened(image, image) as photo:
+    with suppress(DamagedImage), opened(image) as photo:
         turn, is_square = orientation(photo), abs((photo.width / photo.height) ** 2 - 1) <= SHAPE_TOLERANCE
         if turn > UPRIGHT and (turn < FIRST_SIDEWAYS or is_square):
-            with opened(label, label) as mask:
+            with opened(label) as mask:
                 return orientation(mask) != turn
     return False
 
@@ -67,7 +69,7 @@ def pixel_counts(data: LabelledSplit, coding: Coding) -> np.ndarray:
         counts, turned = zip(*read_all(read, len(data), "Reading masks"), strict=True)
         return {"counts": np.stack(counts), "turned": np.array(turned)}
 
-    key = [3, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
+    key = [CACHE_VERSION, coding, *(file_stamp(path) for path in (*data.images, *data.labels))]
     found = cached_arrays("label-statistics", key, count_all)
     if turned := list(compress(data.images, found["turned"])):
         say(turned_notice(turned))
@@ -106,7 +108,8 @@ def unseen_classes(data: LabelledSplit, coding: Coding, counts: np.ndarray) -> t
     if len(seen) < 2:
         held = [index for index, total in enumerate(totals.values()) if total]
         values = [describe_value(value) for value, index in coding.classes.items() if index in held]
-        values += [str(IGNORE)] * bool(counts[:, -1].any())
+        if counts[:, -1].any():
+            values.append(str(IGNORE))
         raise UserError(
             f"The masks in {data.root} hold {'only ' + seen[0] if seen else 'no class'} (values {some(values)}; "
             f"{IGNORE} is ignored), so there is nothing to learn. If {IGNORE} is a class, say so in the class file: "

@@ -65,7 +65,7 @@ def _is_gta(labels: Path) -> bool:
     """GTA5 has the folders of own data. Its labels have five-digit names and Cityscapes' colours as their palette."""
     if (first := next(labels.glob("[0-9]" * 5 + ".png"), None)) is None:
         return False
-    with opened(first, first) as label:
+    with opened(first) as label:
         road = 3 * CITYSCAPES_IDS[0]
         return label.mode == "P" and (label.getpalette() or [])[road : road + 3] == ROAD_COLOUR
 
@@ -76,7 +76,9 @@ def detect_layout(root: Path) -> Layout:
     for place in aliases(root):
         if place.name in (CITYSCAPES.images, ACDC.images):  # read as plain images, it would mix all splits
             raise UserError(f"{place} is one part of a data set. Give the folder that holds it, {place.parent}.")
-    layouts = CITYSCAPES, ACDC, *[SYNTHIA] * (root / SYNTHIA.labels).is_dir(), OWN, OWN_RGB
+    layouts = [CITYSCAPES, ACDC, SYNTHIA, OWN, OWN_RGB]
+    if not (root / SYNTHIA.labels).is_dir():  # anyone may call a folder RGB
+        layouts.remove(SYNTHIA)
     return next((layout for layout in layouts if (root / layout.images).is_dir()), IMAGES_ONLY)
 
 

@@ -8,7 +8,8 @@ from PIL import Image
 
 from beit_adapt.data.images import read_image, upright_size
 from beit_adapt.data.loader import read_all
-from beit_adapt.data.survey import Survey, share, spread, thumbnail
+from beit_adapt.data.order import evenly_spaced
+from beit_adapt.data.survey import Survey, share, thumbnail
 from beit_adapt.errors import DamagedImage, UserError, some
 from beit_adapt.pictures import colour_of, coloured, overlay
 from beit_adapt.reports.page import Cell, Row, Table
@@ -64,7 +65,7 @@ class MaskSurvey:
             [Cell(name, swatch=colour_of(index)), f"{self.masks_with_class[index]:,}", share(by_class[index], total)]
             for index, name in enumerate(self.coding.class_names)
         ]
-        caption = f"{len(self.pixels):,} label values" + ", the commonest" * (len(values) < len(self.pixels))
+        caption = f"{len(self.pixels):,} label values" + (", the commonest" if len(values) < len(self.pixels) else "")
         return [
             Table(caption, ["value", "class", "masks", "% of pixels"], values),
             Table(f"{len(classes)} classes", ["class", "masks", "% of pixels"], classes),
@@ -96,7 +97,7 @@ class MaskSurvey:
 
         whole = self.readable.intersection(readable_images)
         turned = [index for index in self.turned if index in whole][:1]
-        for index in [*spread(sorted(whole.difference(turned)), PICTURED_MASKS), *turned]:
+        for index in [*evenly_spaced(sorted(whole.difference(turned)), PICTURED_MASKS), *turned]:
             image = thumbnail(read_image(self.data.images[index]))
             numbers = translate(read_values(self.data.labels[index], self.coding), colour_number).astype(np.uint8)
             mask = np.asarray(Image.fromarray(numbers).resize(image.size, Image.Resampling.NEAREST))

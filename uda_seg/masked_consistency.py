@@ -18,7 +18,7 @@ PAPER_CELL = 32  # in the context view
 def cell_side(student: Segmenter, settings: MaskedConsistencySettings) -> int:
     backbone = student.backbone
     usual = backbone.config.stride if isinstance(backbone, ViT) and settings.masking != "pixels" else PAPER_CELL
-    return settings.cell or usual * (1 + student.head_config.hrda)
+    return settings.cell or (2 * usual if student.head_config.hrda else usual)
 
 
 def draw_hidden(images: Tensor, cell: int, settings: MaskedConsistencySettings) -> Tensor:

@@ -173,7 +173,7 @@ def _require_no_class_in_alpha(values: np.ndarray, alpha: np.ndarray, path: Path
 
 def read_values(path: Path, coding: Coding) -> np.ndarray:
     """(height, width) values as the file holds them, with colours packed."""
-    with opened(path, path) as image:
+    with opened(path) as image:
         values = _values(image, coding, path)
         if "A" in image.getbands() and not coding.in_red_channel:
             _require_no_class_in_alpha(values, np.asarray(image.getchannel("A")), path)

@@ -7,6 +7,7 @@ from statistics import median
 
 from beit_adapt.console import say
 from beit_adapt.data.images import upright_size
+from beit_adapt.data.order import evenly_spaced
 from beit_adapt.errors import DamagedImage
 from beit_adapt.models.architectures import Size
 
@@ -15,7 +16,7 @@ NOTABLE_SHRINKING, NOTABLE_MISMATCH = 3, 2
 
 
 def _shorter_sides(images: Sequence[Path]) -> Iterator[int]:
-    for path in images[:: max(1, len(images) // IMAGES_MEASURED)]:
+    for path in evenly_spaced(images, IMAGES_MEASURED):
         with suppress(DamagedImage):  # training reports it
             yield min(upright_size(path))
 

@@ -168,7 +168,7 @@ class AdaptationSettings(BackboneRunSettings):
 
     @property
     def crop_size(self) -> Size:
-        crop = self.crop or PAPER_CROP * (1 + self.hrda)
+        crop = self.crop or (2 * PAPER_CROP if self.hrda else PAPER_CROP)
         return (crop, crop) if isinstance(crop, int) else crop
 
     def check(self) -> None:

@@ -23,7 +23,7 @@ from uda_seg.mixing import class_mix_mask, disturb_colours
 from uda_seg.perturbations import PERTURBATIONS
 from uda_seg.relay import Relay
 from uda_seg.settings import AdaptationSettings
-from uda_seg.teacher import Teacher
+from uda_seg.teacher import PseudoLabels, Teacher
 from uda_seg.views import Prediction, draw_views
 
 
@@ -66,7 +66,8 @@ class AdaptationStep:
         # Section 3.1: half of the source's classes are pasted over the target.
         target, from_source = as_float(batch["target"]), class_mix_mask(labels)  # M
         mixed = disturb_colours(torch.where(from_source[:, None], source, target), colours)
-        batch = batch | {"source": source, "labels": labels, "target": target, "mixed": mixed, "mix": from_source}
+        batch = batch | {"source": source, "labels": labels, "target": target}
+        batch |= {"mixed": mixed, "from_source": from_source}
         if mic.enabled:
             batch["to_hide"] = disturb_colours(target, colours) if mic.colour else target
             batch["hidden"] = draw_hidden(target, cell_side(self.student, mic), mic)
@@ -84,23 +85,24 @@ class AdaptationStep:
             return
 
         # Section 3.1: the teacher labels the target's part of the mixed image.
-        target, mixed, from_source, real = batch["target"], batch["mixed"], batch["mix"], batch["real"]
+        target, mixed, from_source, real = batch["target"], batch["mixed"], batch["from_source"], batch["real"]
         pseudo = self.teacher(target, real, batch["trusted"], source if self.matches_attention else None)
         mixed_labels = torch.where(from_source, labels, pseudo.labels)
-        mixed_balance, q = torch.where(from_source, balance, 1.0), torch.where(from_source, 1.0, pseudo.weight)
+        mixed_balance = torch.where(from_source, balance, 1.0)
+        quality = torch.where(from_source, 1.0, pseudo.weight)  # q of Eq. 3
 
         # Section 3.2: all streams pass the backbone together, stacked on the batch axis.
         images = torch.cat([views(source), views(mixed)])
-        rule, streams, rows = PERTURBATIONS[settings.perturbation](), ["source", "mixed"], len(images) // 2
+        rule, streams, per_stream = PERTURBATIONS[settings.perturbation](), ["source", "mixed"], len(images) // 2
         if self.t2s or self.s2t:
-            rule = CrossDomainAttention(rows, self.t2s, self.s2t, settings.cdac.stop_query_gradient)
+            rule = CrossDomainAttention(per_stream, self.t2s, self.s2t, settings.cdac.stop_query_gradient)
             streams = rule.streams
         features = student.encode(images, rule, self.matches_attention)
 
         # Section 3.3: the student attends in the mixed image as the teacher does in its two parts.
         backbone_losses, terms = [], {}
         if self.matches_attention:
-            on_mixed = [block.images(slice(rows, rows + len(mixed))) for block in features.projections]
+            on_mixed = [block.images(slice(per_stream, per_stream + len(mixed))) for block in features.projections]
             terms["attention"] = attention_loss(on_mixed, pseudo.projections, from_source)  # Eq. 7
             weight = settings.cdac.attention_weight or weight_for_keys(on_mixed)
             backbone_losses.append(weight * terms["attention"])  # Eq. 8
@@ -113,29 +115,31 @@ class AdaptationStep:
 
         # The head takes one stream at a time, which is also how BatchNorm must see them.
         as_in_paper = settings.cdac.weighting == "paper"
-        guides = {
+        truths = {
             "source": (labels, balance),  # Eq. 2
-            "mixed": (mixed_labels, mixed_balance * q),  # Eq. 3
-            "t2s": (labels, balance if as_in_paper else balance * q),  # Eq. 4
-            "s2t": (mixed_labels, mixed_balance * (q if as_in_paper else from_source | real)),
+            "mixed": (mixed_labels, mixed_balance * quality),  # Eq. 3
+            "t2s": (labels, balance if as_in_paper else balance * quality),  # Eq. 4
+            "s2t": (mixed_labels, mixed_balance * (quality if as_in_paper else from_source | real)),
         }
         relay = Relay(features.levels, len(streams))
         for stream, levels in zip(streams, relay.streams, strict=True):
             predictions = views.predictions(levels)
-            loss = self.pixel_loss(predictions, *guides[stream])
+            loss = self.pixel_loss(predictions, *truths[stream])
             health = health_terms(pseudo, predictions[0].logits, from_source, real) if stream == "mixed" else {}
-            paired = self.t2s if stream in ("source", "t2s") else self.s2t
-            yield Pass(loss / (1 + paired), {stream: loss} | health)  # Eq. 5
+            has_twin = self.t2s if stream in ("source", "t2s") else self.s2t
+            yield Pass(loss / 2 if has_twin else loss, {stream: loss} | health)  # Eq. 5
         yield Pass(sum(backbone_losses, relay.loss()), terms)
+        if settings.mic.enabled:
+            yield self._masked_pass(batch, pseudo, balance)
 
-        # MIC: the same pseudo-labels, from a target image that is mostly hidden.
-        if (mic := settings.mic).enabled:
-            images, guide = batch["to_hide"], (pseudo.labels, pseudo.weight)
-            if mic.with_source:
-                is_source = (torch.arange(len(source), device=source.device) < len(source) // 2)[:, None, None]
-                images = torch.where(is_source[:, None], source, images)
-                guide = torch.where(is_source, labels, pseudo.labels), torch.where(is_source, balance, pseudo.weight)
-            views = draw_views(student, size_of(source))
-            features = encode_hidden(images, batch["hidden"], views, mic)
-            loss = self.pixel_loss(views.predictions(features.levels), *guide)
-            yield Pass(mic.weight * loss, {"masked": loss})
+    def _masked_pass(self, batch: Batch, pseudo: PseudoLabels, balance: Tensor) -> Pass:
+        """MIC (Hoyer et al. 2023): the same pseudo-labels, from a target image that is mostly hidden."""
+        mic, images, labels, weight = self.settings.mic, batch["to_hide"], pseudo.labels, pseudo.weight
+        if mic.with_source:
+            is_source = (torch.arange(len(images), device=images.device) < len(images) // 2)[:, None, None]
+            images = torch.where(is_source[:, None], batch["source"], images)
+            labels, weight = torch.where(is_source, batch["labels"], labels), torch.where(is_source, balance, weight)
+        views = draw_views(self.student, size_of(images))
+        features = encode_hidden(images, batch["hidden"], views, mic)
+        loss = self.pixel_loss(views.predictions(features.levels), labels, weight)
+        return Pass(mic.weight * loss, {"masked": loss})

@@ -10,13 +10,13 @@ from PIL import Image
 from beit_adapt.console import say
 from beit_adapt.data.class_sets import CITYSCAPES_CLASSES
 from beit_adapt.errors import UserError
-from beit_adapt.files import published
 from beit_adapt.hardware import inferring
 from beit_adapt.mask_files import SIGNATURE
 from beit_adapt.models.folder import weights_digest
 from beit_adapt.models.loading import load_kind
 from beit_adapt.models.networks import Segmenter
 from beit_adapt.prediction import masks_for
+from beit_adapt.publishing import published
 from beit_adapt.segmenting import apply_overrides
 from uda_seg.layouts import ACDC, CITYSCAPES, ImageSplit, detect_layout
 from uda_seg.settings import SubmitSettings

@@ -7,9 +7,11 @@ from typing import Any
 
 from beit_adapt.console import percent, say, show_table
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import read_json, write_json
+from beit_adapt.files import read_json
+from beit_adapt.publishing import write_json
+from beit_adapt.run_layout import RESULTS_FILE, STATES_FOLDER
 from beit_adapt.signing import signed
-from beit_adapt.training.run_folder import STATES_FOLDER, stored_settings
+from beit_adapt.training.run_folder import stored_settings
 from beit_adapt.training.settings import FREE_SETTINGS
 from uda_seg.settings import SummarySettings
 
@@ -20,7 +22,7 @@ PATH_SETTINGS = ("source", "target", "classes")
 
 def _read_results(run: Path) -> dict[str, Any]:
     """With `recipe`, the settings that the model was trained with, and `path`."""
-    path = run if run.is_file() else run / "results.json"
+    path = run if run.is_file() else run / RESULTS_FILE
     if not path.exists() or "iou" not in (results := read_json(path)):
         raise UserError(f"{run} has no segmentation results. Finish it with --val, or give the --out of `evaluate`.")
     return {"recipe": stored_settings(path.parent), "path": run} | results

@@ -33,7 +33,7 @@ def build_segmenter(settings: AdaptationSettings, class_names: tuple[str, ...], 
     if masks_tokens and not (isinstance(shape, ViTConfig) and (shape.mask_token or start.tensors is None)):
         raise UserError(f"--mic.masking {settings.mic.masking} needs a mask token, and {settings.backbone} has none.")
     if isinstance(shape, ViTConfig):
-        token = shape.stride * (1 + settings.hrda)
+        token = 2 * shape.stride if settings.hrda else shape.stride
         if settings.hrda and any(side % token for side in settings.crop_size):
             raise UserError(f"--crop: with this backbone, HRDA needs multiples of {token}, not {settings.crop}.")
         rows, columns = (-(-side // token) for side in settings.crop_size)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from beit_adapt.cache import Arrays, cached_arrays
 from beit_adapt.data.class_sets import class_indices
 from beit_adapt.data.images import find_images, is_clutter, read_image
 from beit_adapt.data.loader import read_all
@@ -17,8 +18,8 @@ from beit_adapt.data.mask_names import refuse_masks
 from beit_adapt.data.order import SampleOrder
 from beit_adapt.data.pixels import read_pixels
 from beit_adapt.data.spot_check import spot_check
+from beit_adapt.digests import digest, file_stamp
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import Arrays, cached_arrays, digest, file_stamp
 
 NO_LABEL = -1
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from beit_adapt.console import say
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, some
-from beit_adapt.files import RUN_RECORD_FILE
+from beit_adapt.run_layout import RUN_RECORD_FILE
 
 MAX_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -78,8 +78,9 @@ def _may_pass(error: Exception, source: Path | bytes) -> bool:
 
 
 @contextmanager
-def opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
+def opened(source: Path | bytes, name: object = None) -> Iterator[Image.Image]:
     """An image whose header has been read and found within the limits. Failures inside the block name the file."""
+    name = name or source
     try:
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_IMAGE_BYTES:
             raise DamagedImage(f"{name} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB for an image.")
@@ -106,7 +107,7 @@ def orientation(image: Image.Image) -> int:
 
 def upright_size(path: Path) -> tuple[int, int]:
     """Height and width as `read_image` returns them, from the header alone."""
-    with opened(path, path) as image:
+    with opened(path) as image:
         sideways = orientation(image) >= FIRST_SIDEWAYS and image.format != "TIFF"  # whose size Pillow has turned
         return (image.width, image.height) if sideways else (image.height, image.width)
 
@@ -156,7 +157,7 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def read_image(source: Path | bytes, name: object = None) -> Image.Image:
-    with opened(source, name or source) as image:
+    with opened(source, name) as image:
         return as_shown(image)
 
 

@@ -15,7 +15,7 @@ from beit_adapt import ranks
 from beit_adapt.console import track
 from beit_adapt.data.workers import ignore_stop_signals, in_shared_memory, tended
 from beit_adapt.errors import UserError
-from beit_adapt.hardware import usable_cores
+from beit_adapt.hardware import pick_workers, usable_cores
 
 Item = TypeVar("Item")
 Batch = dict[str, Tensor]
@@ -91,13 +91,13 @@ def evaluation_batches(
     sample: Callable[[int], dict[str, Any]],
     length: int,
     batch_size: int,
-    workers: int,
+    workers: int | None,
     device: torch.device,
     title: str,
 ) -> Generator[Batch, None, None]:
     """This rank's share of the batches. The batches are the same for any number of ranks, and none is padded."""
     groups = list(sliced(range(length), batch_size))
-    mine = ranks.share_of(groups)
+    mine, workers = ranks.share_of(groups), pick_workers(workers, device)
     batches = load_each(
         lambda indices: collate([sample(index) for index in indices]), mine, workers, pin=device.type == "cuda"
     )

@@ -3,9 +3,12 @@
 import random
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+Item = TypeVar("Item")
 
 SHARD_WINDOW = 128
 
@@ -63,3 +66,8 @@ class SampleOrder:
             turns = rng.permutation(shards) if shards > SHARD_WINDOW else np.zeros(shards)
             self.epochs = {epoch: np.argsort(turns.repeat(self.shard_lengths) + SHARD_WINDOW * rng.random(self.length))}
         return int(self.epochs[epoch][offset])
+
+
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
+    """Up to `count` of them, the first and the last included."""
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int).tolist()]

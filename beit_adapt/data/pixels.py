@@ -39,7 +39,7 @@ def _decoded(header: Image.Image) -> np.ndarray | None:
 
 def read_pixels(source: Path | bytes, name: object = None) -> Tensor:
     """The pixels of `read_image`. kornia decodes upright RGB without a copy, and a PNG in half of Pillow's time."""
-    with opened(source, name or source) as image:
+    with opened(source, name) as image:
         with suppress(Exception):  # Pillow forgives more, and names the fault
             if (pixels := _decoded(image)) is not None:
                 return torch.from_numpy(pixels).permute(2, 0, 1)

@@ -13,13 +13,15 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from beit_adapt import ranks
+from beit_adapt.cache import cache_folder
 from beit_adapt.console import duration, warn
 from beit_adapt.data.downloading import download
 from beit_adapt.data.order import SHARD_WINDOW, SampleOrder
 from beit_adapt.data.shards import INFO_FILE, Shards, pick_split
 from beit_adapt.data.tar_index import index_tar
+from beit_adapt.digests import checksum, digest, file_stamp
 from beit_adapt.errors import UserError
-from beit_adapt.files import cache_folder, checksum, digest, file_stamp, published
+from beit_adapt.publishing import published
 
 CACHE_VARIABLE, DEFAULT_CACHE_GB = "BEIT_ADAPT_SHARD_CACHE_GB", 200
 RETRY_PAUSES = (0, 1, 5, 30, 120, 300)  # seconds

@@ -20,8 +20,10 @@ from beit_adapt.data.loader import read_all
 from beit_adapt.data.pixels import resize_pixels, to_image
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.data.splits import split_folder
+from beit_adapt.digests import checksum, digest
 from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
-from beit_adapt.files import checksum, digest, published, read_json, require_empty, write_json
+from beit_adapt.files import read_json
+from beit_adapt.publishing import published, require_empty, write_json
 from beit_adapt.settings import ShardSettings
 
 DRAFTS = ".partial-shards"  # finished shards wait here for the rest, so that a stopped command can continue
@@ -75,7 +77,7 @@ class _SplitWriter:
         _, height, width = pixels.shape
         if (scale := (self.settings.shorter_side or np.inf) / min(height, width)) >= 1:
             return _Content(path.suffix[1:].lower(), None)
-        with opened(path, path) as header:
+        with opened(path) as header:
             kind = "jpeg" if header.format in ("JPEG", "MPO", "WEBP") else "png"
         smaller = to_image(resize_pixels(pixels, (round(height * scale), round(width * scale)), "bicubic"))
         smaller.save(encoded := io.BytesIO(), kind, quality=JPEG_QUALITY)

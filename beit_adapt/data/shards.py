@@ -14,11 +14,12 @@ from beit_adapt import ranks
 from beit_adapt.console import say, track
 from beit_adapt.data.class_sets import imagenet_wnids
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet, numbered
-from beit_adapt.data.order import SHARD_WINDOW, SampleOrder, are_mixed
+from beit_adapt.data.order import SHARD_WINDOW, SampleOrder, are_mixed, evenly_spaced
 from beit_adapt.data.splits import in_split, kind_of
 from beit_adapt.data.tar_index import index_tar
+from beit_adapt.digests import digest, file_stamp
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import digest, file_stamp, read_json, require_version
+from beit_adapt.files import read_json, require_version
 
 FORMAT_VERSION = 1
 INFO_FILE = "_info.json"
@@ -91,8 +92,8 @@ class Shards(ImageSet):
     def order(self, seed: int) -> SampleOrder:
         """A window of shards stands for the whole set only if their writer shuffled it."""
         if len(self.names) > SHARD_WINDOW and not self.written_here:
-            compared = np.linspace(0, len(self.names) - 1, SHARDS_COMPARED, dtype=int)
-            if self.needs_whole_shuffle(are_mixed([self._labels(int(shard)) for shard in compared])):
+            compared = evenly_spaced(range(len(self.names)), SHARDS_COMPARED)
+            if self.needs_whole_shuffle(are_mixed([self._labels(shard) for shard in compared])):
                 return super().order(seed)
         return SampleOrder(self.shard_lengths, seed)
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from beit_adapt.console import say
 from beit_adapt.data.images import eight_bits, opened
+from beit_adapt.data.order import evenly_spaced
 from beit_adapt.errors import DamagedImage, UserError
 
 SPOTS = 16
@@ -43,9 +44,9 @@ def _is_stack(image: Image.Image) -> bool:
 
 def spot_check(root: Path, names: Sequence[str]) -> None:
     spots = []
-    for index in np.unique(np.linspace(0, len(names) - 1, SPOTS, dtype=int)):
-        path = root / names[index]
-        with suppress(DamagedImage), opened(path, path) as image:  # whoever needs the file names its fault
+    for name in evenly_spaced(names, SPOTS):
+        path = root / name
+        with suppress(DamagedImage), opened(path) as image:  # whoever needs the file names its fault
             spots.append(_Spot(path, lost_range=_lost_range(image), is_stack=_is_stack(image)))
     flat = [(spot.path, *spot.lost_range) for spot in spots if spot.lost_range]
     if len(flat) > MOST * len(spots):

@@ -11,6 +11,7 @@ from PIL import Image
 from beit_adapt.console import percent
 from beit_adapt.data.image_sets import NO_LABEL, ImageSet
 from beit_adapt.data.loader import read_all
+from beit_adapt.data.order import evenly_spaced
 from beit_adapt.errors import UserError, some
 from beit_adapt.reports.page import Cell, Row, Table
 
@@ -78,17 +79,13 @@ def share(count: int, total: int) -> Cell:
     return Cell(percent(100 * count / max(1, total)), bar=count / max(1, total))
 
 
-def spread(indices: list[int], count: int) -> list[int]:
-    return list(dict.fromkeys(indices[turn * len(indices) // count] for turn in range(count if indices else 0)))
-
-
 def thumbnail(image: Image.Image) -> Image.Image:
     image.thumbnail(THUMBNAIL)
     return image
 
 
 def survey_pictures(survey: Survey, image: Callable[[int], Image.Image], readable: list[int]) -> None:
-    if pictured := spread(readable, PICTURED_IMAGES):
+    if pictured := evenly_spaced(readable, PICTURED_IMAGES):
         survey.captions, survey.pictures = [""] * len(pictured), [[thumbnail(image(index)) for index in pictured]]
 
 

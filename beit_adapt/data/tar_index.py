@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from beit_adapt.cache import cached_arrays
 from beit_adapt.data.image_sets import NO_LABEL
 from beit_adapt.data.images import MAX_IMAGE_BYTES, SUFFIXES, is_clutter
+from beit_adapt.digests import file_stamp
 from beit_adapt.errors import UserError
-from beit_adapt.files import cached_arrays, file_stamp
 
+CACHE_VERSION = 1
 MAX_MEMBERS = 5_000_000
 MAX_CLASSES = 1_000_000
 END_MARK = bytes(2 * tarfile.BLOCKSIZE)
@@ -54,6 +56,7 @@ def _scan(path: Path, name: str) -> np.ndarray:
 def index_tar(path: Path, name: str) -> np.ndarray:
     """One row (offset, size, label) a sample. Scanned once, then cached."""
     try:
-        return cached_arrays("shard-index", [1, file_stamp(path)], lambda: {"rows": _scan(path, name)})["rows"]
+        key = CACHE_VERSION, file_stamp(path)
+        return cached_arrays("shard-index", key, lambda: {"rows": _scan(path, name)})["rows"]
     except tarfile.TarError as error:
         raise UserError(f"{name} is cut short, or is not an uncompressed tar ({error}). Copy it again.") from None

@@ -7,11 +7,11 @@ import torch
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import filled, write_json
 from beit_adapt.models.architectures import ClassHeadConfig, ModelConfig, TokenHeadConfig, ViTConfig
 from beit_adapt.models.folder import CONFIG_FILE, WEIGHTS_FILE, write_tensors
 from beit_adapt.models.networks import Network
 from beit_adapt.models.renaming import Rules, Tensors, rename
+from beit_adapt.publishing import filled, write_json
 from beit_adapt.settings import ExportSettings
 
 Files = dict[str, dict[str, Any]]
@@ -40,7 +40,9 @@ TRANSFORMERS_RULES: Rules = [
 
 def _labels(config: ModelConfig) -> list[str]:
     head = config.head
-    return [*config.class_names, *["unknown"] * head.unknown_class] if isinstance(head, ClassHeadConfig) else []
+    if not isinstance(head, ClassHeadConfig):
+        return []
+    return [*config.class_names, "unknown"] if head.unknown_class else list(config.class_names)
 
 
 def _crop(config: ModelConfig) -> dict[str, Any]:

@@ -44,9 +44,9 @@ def forward(
         k, v = _tokens(all_k, strides[1], other, keys, width), _tokens(all_v, strides[2], other, keys, width)
         logits = tl.dot(q, tl.trans(k)) * width**-0.5 + tl.load(_tile(bias, strides[3], own, other))
         higher = tl.maximum(peak, tl.max(logits, 1))
-        shares, fading = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
-        attended = tl.dot(shares.to(v.dtype), v, attended * fading[:, None])
-        peak, total = higher, total * fading + tl.sum(shares, 1)
+        probs, rescale = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+        attended = tl.dot(probs.to(v.dtype), v, attended * rescale[:, None])
+        peak, total = higher, total * rescale + tl.sum(probs, 1)
     total = tl.where(own < queries, total, 1.0)
     tl.store(_tile(out, strides[4], own, tl.arange(0, width)), attended / total[:, None], own[:, None] < queries)
     tl.store(_head(log_sums, strides[5]) + own * strides[5][2], peak + tl.log(total), own < queries)
@@ -62,21 +62,21 @@ def backward(
     block: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """The bias and the maps are (keys, queries) here. `drifts` are each query's output times its gradient."""
-    all_k, all_q, all_v, bias, of_out, log_sums, drifts, of_k, of_v, of_logits = tables
+    """The bias and the maps are (keys, queries) here. `deltas` are each query's output times its gradient."""
+    all_k, all_q, all_v, bias, grad_out, log_sums, deltas, grad_k, grad_v, grad_logits = tables
     own = tl.program_id(0) * block + tl.arange(0, block)
     k, v = _tokens(all_k, strides[0], own, keys, width), _tokens(all_v, strides[2], own, keys, width)
     k_sum, v_sum = tl.zeros([block, width], tl.float32), tl.zeros([block, width], tl.float32)
     for first in range(0, queries, step):
         other = first + tl.arange(0, step)
         q = _tokens(all_q, strides[1], other, queries, width)
-        gradient = _tokens(of_out, strides[4], other, queries, width)
+        gradient = _tokens(grad_out, strides[4], other, queries, width)
         log_sum = tl.load(_head(log_sums, strides[5]) + other * strides[5][2], other < queries, other=0.0)
-        drift = tl.load(_head(drifts, strides[6]) + other * strides[6][2], other < queries, other=0.0)
+        delta = tl.load(_head(deltas, strides[6]) + other * strides[6][2], other < queries, other=0.0)
         logits = tl.dot(k, tl.trans(q)) * width**-0.5 + tl.load(_tile(bias, strides[3], own, other))
-        shares = tl.exp(logits - log_sum[None, :])
-        pulls = (shares * (tl.dot(v, tl.trans(gradient)) - drift[None, :])).to(q.dtype)
-        v_sum, k_sum = tl.dot(shares.to(q.dtype), gradient, v_sum), tl.dot(pulls, q, k_sum)
-        tl.store(_tile(of_logits, strides[9], own, other), pulls, own[:, None] < keys)
-    tl.store(_tile(of_k, strides[7], own, tl.arange(0, width)), k_sum * width**-0.5, own[:, None] < keys)
-    tl.store(_tile(of_v, strides[8], own, tl.arange(0, width)), v_sum, own[:, None] < keys)
+        probs = tl.exp(logits - log_sum[None, :])
+        grad_tile = (probs * (tl.dot(v, tl.trans(gradient)) - delta[None, :])).to(q.dtype)
+        v_sum, k_sum = tl.dot(probs.to(q.dtype), gradient, v_sum), tl.dot(grad_tile, q, k_sum)
+        tl.store(_tile(grad_logits, strides[9], own, other), grad_tile, own[:, None] < keys)
+    tl.store(_tile(grad_k, strides[7], own, tl.arange(0, width)), k_sum * width**-0.5, own[:, None] < keys)
+    tl.store(_tile(grad_v, strides[8], own, tl.arange(0, width)), v_sum, own[:, None] < keys)

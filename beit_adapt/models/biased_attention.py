@@ -54,8 +54,8 @@ class BiasedAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         """The logits' gradient is written out once, so that its sums over keys and over images need no atomics."""
         q, k, v, bias, out, log_sums = ctx.saved_tensors
-        by_key, drifts = _padded(bias.mT), (out.float() * gradient).sum(3)
-        of_k, of_v, of_logits = _empty_by_token(k), _empty_by_token(v), k.new_empty(*k.shape[:3], by_key.shape[3])
-        _launch("backward", [k, q, v, by_key, gradient, log_sums, drifts], [of_k, of_v, of_logits])
-        of_q, of_bias = of_logits.mT @ k * q.shape[3] ** -0.5, of_logits.sum(0, keepdim=True).mT
-        return of_q[:, :, : q.shape[2]], of_k, of_v, of_bias[:, :, : q.shape[2]]
+        by_key, deltas = _padded(bias.mT), (out.float() * gradient).sum(3)
+        grad_k, grad_v, grad_logits = _empty_by_token(k), _empty_by_token(v), k.new_empty(*k.shape[:3], by_key.shape[3])
+        _launch("backward", [k, q, v, by_key, gradient, log_sums, deltas], [grad_k, grad_v, grad_logits])
+        grad_q, grad_bias = grad_logits.mT @ k * q.shape[3] ** -0.5, grad_logits.sum(0, keepdim=True).mT
+        return grad_q[:, :, : q.shape[2]], grad_k, grad_v, grad_bias[:, :, : q.shape[2]]

@@ -56,8 +56,8 @@ class _OnTiles(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, weight), tiling = ctx.saved_tensors, ctx.tiling
         tiles, options = tiling.spread(gradient), {"padding": 1, "groups": len(weight)}
-        of_weight = conv2d_weight(tiling.spread(x), weight.shape, tiles, **options)
-        return tiling.gather(F.conv2d(tiles, weight.flip(2, 3), None, **options)), of_weight, None
+        grad_weight = conv2d_weight(tiling.spread(x), weight.shape, tiles, **options)
+        return tiling.gather(F.conv2d(tiles, weight.flip(2, 3), None, **options)), grad_weight, None
 
 
 def _shifted_sum(x: Tensor, weight: Tensor, dilation: int) -> Tensor:

@@ -1,9 +1,9 @@
 """`beit-adapt export`."""
 
-from beit_adapt.files import require_empty
 from beit_adapt.models.beit_export import export_as_beit
 from beit_adapt.models.loading import load_model
 from beit_adapt.models.onnx_export import export_onnx
+from beit_adapt.publishing import require_empty
 from beit_adapt.settings import ExportSettings
 
 

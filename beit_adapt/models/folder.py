@@ -12,9 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from beit_adapt.errors import UserError, some
-from beit_adapt.files import aliases, beside, published, read_json, require_version, write_json
+from beit_adapt.files import aliases, beside, read_json, require_version
 from beit_adapt.models.architectures import ModelConfig
 from beit_adapt.models.checkpoints import read_tensors
+from beit_adapt.publishing import published, write_json
+from beit_adapt.run_layout import MODEL_FOLDER, SETTINGS_FILE, STATES_FOLDER
 
 Config = TypeVar("Config")
 
@@ -57,10 +59,10 @@ def find_folder(path: Path) -> Path | None:
     """The model folder that `path` is or, being a run, holds. None if it is something else."""
     if any(place.name == WEIGHTS_FILE for place in aliases(path)):
         path = beside(path, CONFIG_FILE)
-    for folder in (path, path / "model"):
+    for folder in (path, path / MODEL_FOLDER):
         if (folder / CONFIG_FILE).is_file() and "format_version" in read_json(folder / CONFIG_FILE):
             return folder
-    if (path / "config.yaml").is_file() and (path / "state").is_dir():
+    if (path / SETTINGS_FILE).is_file() and (path / STATES_FOLDER).is_dir():
         raise UserError(f"The run {path} has no model yet. Run its command again to finish it.")
     return None
 

@@ -14,10 +14,10 @@ from torch.export import Dim
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import filled
 from beit_adapt.models.architectures import Size, ViTConfig
 from beit_adapt.models.networks import HRDASegmenter, Network, Segmenter
 from beit_adapt.models.positions import MAX_EXPORTED_SIDE
+from beit_adapt.publishing import filled
 
 MODEL_FILE = "model.onnx"
 TOLERANCE = 1e-3  # of the largest output

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from beit_adapt.files import published
+from beit_adapt.publishing import published
 
-REPORT_FILE = "report.html"
 RELOAD_SECONDS = 60
 
 

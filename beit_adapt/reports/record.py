@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from more_itertools import unique_everseen
 
 from beit_adapt.errors import UserError
-from beit_adapt.training.metrics_log import METRICS_FILE, read_log
-from beit_adapt.training.run_folder import CONFIG_FILE, RESULTS_FILE, stored_results, stored_settings
+from beit_adapt.run_layout import RESULTS_FILE, SETTINGS_FILE
+from beit_adapt.training.metrics_log import METRICS_FILE, is_evaluation, read_log
+from beit_adapt.training.run_folder import stored_results, stored_settings
 
 
 class Record(NamedTuple):
@@ -26,13 +27,13 @@ class Record(NamedTuple):
 
 
 def _read(name: str, folder: Path) -> Record:
-    if not ((folder / CONFIG_FILE).is_file() or (folder / RESULTS_FILE).is_file()):
+    if not ((folder / SETTINGS_FILE).is_file() or (folder / RESULTS_FILE).is_file()):
         raise UserError(f"{folder} is not a run, nor the --out of `evaluate` or `visda`.")
     log = read_log(folder / METRICS_FILE)
-    latest: dict[str, Any] = next((line for line in reversed(log) if "loss" not in line), {})
+    latest: dict[str, Any] = next(filter(is_evaluation, reversed(log)), {})
     final = stored_results(folder) or latest
     same_split = [line for line in log if line.get("split") in (None, final.get("split"))]  # --val may have changed
-    once_each = {(line["step"], "loss" in line): line for line in same_split}  # a finished run may be evaluated again
+    once_each = {(line["step"], is_evaluation(line)): line for line in same_split}  # a step may be scored again
     return Record(name, folder, stored_settings(folder), list(once_each.values()), final)
 
 

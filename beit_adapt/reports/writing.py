@@ -7,13 +7,14 @@ from typing import Any
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import write_json
-from beit_adapt.reports.page import REPORT_FILE, write_page
+from beit_adapt.publishing import write_json
+from beit_adapt.reports.page import write_page
 from beit_adapt.reports.record import read_records
 from beit_adapt.reports.sections import SECTIONS
+from beit_adapt.run_layout import REPORT_FILE, RESULTS_FILE
 from beit_adapt.settings import CompareSettings
 from beit_adapt.signing import signed
-from beit_adapt.training.run_folder import RESULTS_FILE, stored_results
+from beit_adapt.training.run_folder import stored_results
 
 
 def _write(path: Path, title: str, folders: Sequence[Path], status: str = "", live: bool = False) -> None:

@@ -15,6 +15,8 @@ from beit_adapt.training.damage import DamageLog
 from beit_adapt.training.task import Task
 
 MAX_REPLACEMENTS = 50
+Damage = list[tuple[str, tuple[str, int]]]
+"""Each unreadable image's fault, with the name and size of its set."""
 
 
 class MicroBatches:
@@ -22,20 +24,20 @@ class MicroBatches:
         self.task = task
         self.damage = DamageLog(task.train.max_damaged_share)
 
-    def _sample(self, position: int, damaged: list[tuple[str, int]]) -> dict[str, Any]:
+    def _sample(self, position: int, damaged: Damage) -> dict[str, Any]:
         stand_in = position
         for attempt in range(MAX_REPLACEMENTS):
             seed_all(self.task.train.seed, Stream.SAMPLE, position, attempt)
             try:
                 return self.task.sample(stand_in)
             except DamagedImage as damage:
-                damaged.append((str(damage), damage.among or self.task.samples))
+                damaged.append((str(damage), damage.among or ("training", self.task.samples)))
                 stand_in = position + np.random.randint(1, 1000)  # near in the order, so that its shard is at hand
         raise UserError(f"{MAX_REPLACEMENTS} training images in a row cannot be read. The last: {damaged[-1][0]}")
 
-    def load(self, number: int) -> tuple[Batch, list[tuple[str, int]]]:
+    def load(self, number: int) -> tuple[Batch, Damage]:
         size = self.task.train.micro_batch_size
-        damaged: list[tuple[str, int]] = []
+        damaged: Damage = []
         samples = [self._sample(position, damaged) for position in range(number * size, (number + 1) * size)]
         return collate(samples), damaged
 
@@ -48,6 +50,6 @@ class MicroBatches:
         with closing(loaded):
             for number, (batch, damaged) in zip(numbers, loaded, strict=True):
                 for cause, among in damaged:
-                    self.damage.report([cause], among)
+                    self.damage.report([cause], *among)
                 seed_all(train.seed, Stream.MICRO_BATCH, number, device=device)
                 yield to_device(batch, device)

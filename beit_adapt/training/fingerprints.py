@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from beit_adapt.data.images import is_clutter
-from beit_adapt.files import digest
+from beit_adapt.digests import digest
 
 FOLDERS, FILES_PER_FOLDER, BYTES_PER_FILE = 100, 2, 1 << 16
 

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from beit_adapt.console import say
-from beit_adapt.files import published
+from beit_adapt.publishing import published
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -30,6 +30,10 @@ def read_log(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):
             lines.append(json.loads(line))
     return lines
+
+
+def is_evaluation(line: dict[str, Any]) -> bool:
+    return "loss" not in line
 
 
 class MetricsLog:
@@ -52,7 +56,7 @@ class MetricsLog:
         self._append_events({"file_version": "brain.Event:2"}, restart)
 
     def has_scores(self, step: int) -> bool:
-        return any(line["step"] == step and "split" in line for line in read_log(self.path))
+        return any(line["step"] == step and is_evaluation(line) for line in read_log(self.path))
 
     def add_once(self, step: int, values: dict[str, Any]) -> None:
         """A finished run is scored again with each start."""

@@ -9,12 +9,12 @@ import torch
 from beit_adapt import ranks
 from beit_adapt.console import say
 from beit_adapt.errors import Stopped, UserError, some
-from beit_adapt.files import write_json
 from beit_adapt.hardware import fixed_weights
 from beit_adapt.models.folder import weights_digest, write_folder
+from beit_adapt.publishing import write_json
 from beit_adapt.replaying import Replay
-from beit_adapt.reports.page import REPORT_FILE
 from beit_adapt.reports.writing import write_report
+from beit_adapt.run_layout import REPORT_FILE
 from beit_adapt.training.run_folder import RunFolder
 from beit_adapt.training.task import Results, Task
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from beit_adapt.errors import UserError
-from beit_adapt.files import published
+from beit_adapt.publishing import published
 
 LOCK_FILE, OWNER_FILE = ".lock", ".owner"
 

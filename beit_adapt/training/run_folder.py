@@ -15,22 +15,21 @@ import yaml
 
 from beit_adapt.console import say
 from beit_adapt.errors import UserError
-from beit_adapt.files import RUN_RECORD_FILE, published, read_json, write_json
+from beit_adapt.files import read_json
 from beit_adapt.models.folder import WEIGHTS_FILE, read_folder
+from beit_adapt.publishing import published, write_json
+from beit_adapt.run_layout import MODEL_FOLDER, RESULTS_FILE, RUN_RECORD_FILE, SETTINGS_FILE, STATES_FOLDER
 from beit_adapt.training.fingerprints import fingerprint
 from beit_adapt.training.metrics_log import METRICS_FILE, MetricsLog, flatten
 from beit_adapt.training.ownership import Ownership
 from beit_adapt.training.settings import BRANCH_SETTINGS, FREE_SETTINGS, RunSettings
 from beit_adapt.training.states import States
 
-CONFIG_FILE = "config.yaml"
-RESULTS_FILE = "results.json"
-STATES_FOLDER = "state"
 FINGERPRINTS_FILE = ".fingerprints.json"
 
 
 def _record_of(run: Path) -> Path:
-    return record if (record := run / RUN_RECORD_FILE).exists() else run / CONFIG_FILE  # a copy may lack hidden files
+    return record if (record := run / RUN_RECORD_FILE).exists() else run / SETTINGS_FILE  # a copy may lack hidden files
 
 
 def stored_settings(run: Path) -> dict[str, Any]:
@@ -49,7 +48,7 @@ def stored_results(folder: Path) -> dict[str, Any]:
 
 
 def run_of(model: Path) -> Path:
-    return real.parent if (real := model.resolve()).name == "model" else model
+    return real.parent if (real := model.resolve()).name == MODEL_FOLDER else model
 
 
 def _paths_in(settings: dict[str, Any]) -> dict[str, Path]:
@@ -67,7 +66,8 @@ class RunFolder:
     def __init__(self, settings: RunSettings) -> None:
         self.path = settings.out
         self.settings: dict[str, Any] = json.loads(json.dumps(asdict(settings), default=str))
-        self.config, self.model, self.results = self.path / CONFIG_FILE, self.path / "model", self.path / RESULTS_FILE
+        self.config, self.results = self.path / SETTINGS_FILE, self.path / RESULTS_FILE
+        self.model = self.path / MODEL_FOLDER
         self.states, self.log = States(self.path / STATES_FOLDER), MetricsLog(self.path)
         self.record = self.path / RUN_RECORD_FILE
         self.ownership, self.branch_from = Ownership(self.path), settings.branch_from

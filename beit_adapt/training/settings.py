@@ -67,7 +67,7 @@ class TrainSettings:
     cuda_graphs: bool | None = None
     """Record a micro-batch's kernels once and replay them, so that the GPU need not wait. Default: on a single GPU."""
     workers: Whole | None = None
-    """Loader processes for each rank. Default: the spare cores, up to 8."""
+    """Loader processes for each rank. Default: a GPU's cores but one, or a quarter of a CPU's; at most 8."""
 
     log_every: Count = 50
     """Steps between lines of metrics.jsonl."""

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from beit_adapt.console import say
+from beit_adapt.digests import checksum
 from beit_adapt.errors import UserError
-from beit_adapt.files import checksum, published, read_json, require_version, write_json
+from beit_adapt.files import read_json, require_version
 from beit_adapt.models.checkpoints import read_tensors
 from beit_adapt.models.folder import write_tensors
+from beit_adapt.publishing import published, write_json
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "state.json"

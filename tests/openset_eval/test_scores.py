@@ -102,4 +102,4 @@ def test_memory_does_not_grow_with_the_source(monkeypatch):
 @pytest.mark.parametrize(("width", "images", "kept"), [(768, 2100, 512), (384, 800, 192), (768, 100, 25)])
 def test_vims_principal_space_is_the_papers_where_the_images_allow(width, images, kept):
     weight, features, labels = clusters(4, images, width)
-    assert FeatureScores(streamed(features, labels, 4), weight, torch.zeros(4)).principal_width == kept
+    assert FeatureScores(streamed(features, labels, 4), weight, torch.zeros(4)).vim.principal_width == kept

@@ -262,7 +262,16 @@ def test_target_damage_counts_against_the_target(trainers, tmp_path):
         path = save(noise(40, 40), tmp_path / f"target/{index}.png")
         path.write_bytes(b"" if index < 2 else path.read_bytes())
     flags = "--train.max_damaged_share 0.2 --target", tmp_path / "target", "--out", tmp_path / "run"
-    assert "2 of 5 training images" in refusal(trainers["uda"], *flags)
+    assert "2 of 5 target images" in refusal(trainers["uda"], *flags)
+
+
+def test_sets_of_one_size_each_have_their_own_share_of_damage(trainers, world, tmp_path, capsys):
+    source, target = (shutil.copytree(world / "scenes/dusk_val", tmp_path / name) for name in ("day", "night"))
+    for root in (source, target):
+        (image := root / "images/0001.png").write_bytes(image.read_bytes()[:-200])
+    flags = "--rare_classes.enabled false --classes", world / "scenes/classes.txt", "--out", tmp_path / "run"
+    cli(trainers["uda"], "--source", source, "--target", target, *flags)
+    assert capsys.readouterr().err.count("Replaced by another image") == 2
 
 
 def test_masks_and_other_splits_never_pass_as_target_images(tmp_path):

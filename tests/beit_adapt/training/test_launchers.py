@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from beit_adapt.files import checksum
+from beit_adapt.digests import checksum
 from beit_adapt.processes import has_ended
 from beit_adapt.training.states import States
 from benchmarks.kills import compare

@@ -17,9 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from beit_adapt.data.downloading import download
 from beit_adapt.errors import Stopped, UserError
-from beit_adapt.files import read_json, write_json
+from beit_adapt.files import read_json
 from beit_adapt.hardware import require_kernels
 from beit_adapt.processes import has_ended
+from beit_adapt.publishing import write_json
 from beit_adapt.training import signals, states
 from beit_adapt.training.loop import Trainer
 from beit_adapt.training.optimizer import build_optimizer, learning_rate
