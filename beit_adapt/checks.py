@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_type_hints
@@ -69,6 +69,8 @@ def _output(path: Path) -> Path:
     nearest = next(parent for parent in (path, *path.parents) if parent.exists())
     if not nearest.is_dir():
         raise ValueError(f"{nearest} is a file, but a folder is needed")
+    if not os.access(nearest, os.W_OK):
+        raise ValueError(f"{nearest} cannot be written. Choose another folder")
     return path
 
 
@@ -129,19 +131,20 @@ def _apply(check: Check, value: Any) -> Any:
     return None if value is None else check.resolve(value)
 
 
-def resolve_settings(settings: Any, prefix: str = "--") -> None:
+def resolve_settings(settings: Any, prefix: str = "--", positionals: Collection[str] = ()) -> None:
     """Check every setting in place and make paths absolute, then call each group's own `check` if it has one."""
     hints = get_type_hints(type(settings), include_extras=True)
     for field in fields(settings):
         value = getattr(settings, field.name)
+        name = field.name.upper() if field.name in positionals else prefix + field.name
         if is_dataclass(value):
-            resolve_settings(value, f"{prefix}{field.name}.")
+            resolve_settings(value, f"{name}.")
         elif value is None and type(None) not in get_args(hints[field.name]):
-            raise UserError(f"{prefix}{field.name}: needs a value.")
+            raise UserError(f"{name}: needs a value.")
         elif check := next(_checks(hints[field.name]), None):
             try:
                 setattr(settings, field.name, _apply(check, value))
             except ValueError as cause:
-                raise UserError(f"{prefix}{field.name}: {cause}.") from None
+                raise UserError(f"{name}: {cause}.") from None
     if hasattr(settings, "check"):
         settings.check()

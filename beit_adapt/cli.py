@@ -160,6 +160,9 @@ def run_command(arguments: Sequence[str]) -> None:
     if name in ("-h", "--help"):
         print(usage())
         return
+    if name == "--version":
+        print(resolve_name("importlib.metadata:version")("beit-adapt"))
+        return
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'.\n{usage()}")
     command, is_first = COMMANDS[name], "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"

@@ -109,7 +109,12 @@ def _build_parser(
     )
     usage = " ".join([program, *(name.upper() for name in positionals), "[options]"])
     parser = jsonargparse.ArgumentParser(
-        prog=program, usage=usage, description=summary, formatter_class=_Help, exit_on_error=False
+        prog=program,
+        usage=usage,
+        description=summary,
+        formatter_class=_Help,
+        exit_on_error=False,
+        print_config=None,  # it would print both of two lengths, before the later one is picked
     )
     hints = get_type_hints(settings_type)
     for name in positionals:
@@ -144,7 +149,8 @@ def parse_settings(
     try:
         configs, flags = configs_only.parse_known_args(arguments)
         names = [flag.partition("=")[0] for flag in flags if flag.startswith("--")]
-        _refuse_unknown_flags(parser, names, program)
+        _refuse_unknown_flags(parser, names, program, positionals)
+        _refuse_bare_switches(parser, flags)
         _refuse_empty_values([program, *flags])
         files = [_find_config(name, recipes) for name in getattr(configs, "config", None) or []]
         groups = _groups(parser)
@@ -156,7 +162,7 @@ def parse_settings(
     settings = settings_type(**{field.name: values[field.name] for field in fields(settings_type)})
     if recipes:
         _keep_later_length(settings.train, keys)
-    resolve_settings(settings)
+    resolve_settings(settings, positionals=positionals)
     return settings
 
 
@@ -171,11 +177,22 @@ def _refuse_empty_values(words: Sequence[str]) -> None:
             raise UserError(f"The value after {word or before} is empty. Is a shell variable not set?")
 
 
-def _refuse_unknown_flags(parser: jsonargparse.ArgumentParser, flags: Sequence[str], program: str) -> None:
+def _refuse_bare_switches(parser: jsonargparse.ArgumentParser, words: Sequence[str]) -> None:
+    for word, following in pairwise([*words, "--"]):
+        action = parser._option_string_actions.get(word)
+        if action and isinstance(action.default, bool) and following.startswith("--"):
+            raise UserError(f"{word} needs a value: {word} true, or {word} false.")
+
+
+def _refuse_unknown_flags(
+    parser: jsonargparse.ArgumentParser, flags: Sequence[str], program: str, positionals: Sequence[str]
+) -> None:
     known = parser._option_string_actions
     for flag in flags:
         if flag[2:] in _groups(parser):
             raise UserError(f"{flag} is a group. Give its settings as {flag}.NAME, or in a --config file.")
+        if flag[2:] in positionals:
+            raise UserError(f"{flag[2:].upper()} is given without a flag: {parser.usage}")
         if flag not in known:
             nested = [name for name in known if name.endswith("." + flag[2:])]
             close = nested or get_close_matches(flag, known, n=1)

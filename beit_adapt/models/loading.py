@@ -24,6 +24,8 @@ def _download(name: str) -> Path:
             folder = Path(snapshot_download(name, allow_patterns=[*CONFIG_FILES, weights]))
             if (folder / weights).exists():
                 break
+    except PermissionError as error:
+        raise UserError(f"{name} cannot be stored ({error}). Set $HF_HOME to a folder that you can write.") from None
     except Exception as error:  # the hub's client has no common base class
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is not a path here, and Hugging Face did not serve it: {cause}") from None

@@ -5,7 +5,7 @@ import pytest
 
 from beit_adapt.cli import COMMANDS, main
 from beit_adapt.parsing import shipped_recipes
-from tests.support import ROOT, refusal, settings_for
+from tests.support import ROOT, cli, refusal, settings_for
 
 REQUIRED = {
     "tokenizer": "--data .",
@@ -149,3 +149,23 @@ def test_scripts_refuse_before_importing_torch(script):
     # The script's folder comes first on sys.path.
     siblings = {path.stem for path in (ROOT / script).parent.glob("*.py")}
     assert not siblings & {*sys.stdlib_module_names, "datasets", "tokenizers", "evaluate"}
+
+
+def test_a_newcomers_slips_are_named(tmp_path, monkeypatch):
+    assert "--dry_run true, or" in refusal("uda --dry_run --out", tmp_path)
+    assert "--adapt true, or" in refusal("visda --out", tmp_path, "--adapt")
+    assert "MODEL is given without a flag: beit-adapt predict MODEL IMAGES" in refusal("predict --model beit_b")
+    assert refusal("predict beit_b nowhere --out", tmp_path) == "IMAGES: nowhere does not exist."
+    monkeypatch.setattr("os.access", lambda *_: False)  # root may write anywhere
+    assert f"--out: {tmp_path} cannot be written" in refusal("predict beit_b", tmp_path, "--out", tmp_path / "new")
+
+
+def test_a_users_script_is_not_taken_for_a_stage(tmp_path):
+    (tmp_path / "finetune.py").write_text("raise SystemExit(9)")
+    command = [sys.executable, "-m", "beit_adapt", "finetune", "--help"]
+    assert "--backbone" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+def test_the_version_is_the_projects(capsys):
+    cli("--version")
+    assert f'version = "{capsys.readouterr().out.strip()}"' in (ROOT / "pyproject.toml").read_text()
