@@ -3,14 +3,14 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from beit_adapt import files
+from beit_adapt import cache
 
 
 def test_two_nodes_may_fill_the_cache_at_once_where_locks_do_not_part_them(monkeypatch):
     savez = np.savez
 
     def cached():
-        return files.cached_arrays("test", ["two nodes"], lambda: {"values": np.arange(3)})["values"].tolist()
+        return cache.cached_arrays("test", ["two nodes"], lambda: {"values": np.arange(3)})["values"].tolist()
 
     def interrupted_by_another_node(path, **arrays):
         savez(path, **arrays)
@@ -18,6 +18,6 @@ def test_two_nodes_may_fill_the_cache_at_once_where_locks_do_not_part_them(monke
         monkeypatch.setattr(platform, "node", lambda: "another")
         assert cached() == [0, 1, 2]
 
-    monkeypatch.setattr(files, "FileLock", nullcontext)
+    monkeypatch.setattr(cache, "FileLock", nullcontext)
     monkeypatch.setattr(np, "savez", interrupted_by_another_node)
     assert cached() == [0, 1, 2]
