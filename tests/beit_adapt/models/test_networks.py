@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.interpolate import RectBivariateSpline
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from beit_adapt import load_model
 from beit_adapt.errors import UserError
@@ -12,7 +13,7 @@ from beit_adapt.models.architectures import ARCHITECTURES, ModelConfig, SegmentH
 from beit_adapt.models.folder import Weights, write_folder
 from beit_adapt.models.mit import MiT
 from beit_adapt.models.networks import build_network
-from beit_adapt.models.positions import resize_table, table_rows
+from beit_adapt.models.positions import position_bias, resize_table, table_rows
 from beit_adapt.models.transfer import transfer, with_own_tables
 from tests.support import randomized, relative_error
 
@@ -108,3 +109,15 @@ def test_hidden_pixels_do_not_blow_up_an_untrained_mits_gradient():
     level = mit(torch.zeros(1, 3, 64, 64)).levels[-1]
     (level * torch.randn_like(level)).mean().backward()
     assert torch.nn.utils.get_total_norm([parameter.grad for parameter in mit.parameters()]) < 100
+
+
+def test_only_the_latest_large_position_index_is_kept():
+    indices = []
+    for columns in (33, 34):
+        table = torch.zeros(table_rows((32, columns)), 1, requires_grad=True)
+        gather = position_bias(table, (32, columns), (32, columns)).grad_fn
+        while not hasattr(gather, "_saved_index"):
+            gather = gather.next_functions[0][0]
+        indices.append(StorageWeakRef(gather._saved_index.untyped_storage()))
+    del gather
+    assert [index.expired() for index in indices] == [True, False]

@@ -59,3 +59,7 @@ def test_an_export_that_disagrees_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_export, "_outputs", lambda model, images: [1.01 * model(images).numpy()])
     assert "off by 9.9e-03" in refusal("export", tmp_path / "model", "--size [32,32] --out", tmp_path / "onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_size_below_one_patch_is_refused(classifier, tmp_path):
+    assert "a patch of 8 pixels" in refusal("export", classifier, "--size [4,64] --out", tmp_path)
