@@ -1,7 +1,11 @@
 """Failures that the command line reports in a few lines, without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import islice
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class UserError(Exception):
@@ -21,6 +25,16 @@ class ImageOutOfReach(DamagedImage):
 
 class Stopped(BaseException):
     """A signal ended the run early. Like KeyboardInterrupt it can arise anywhere, so no `except Exception` takes it."""
+
+
+def or_damage(read: Callable[[Key], Value], key: Key) -> Value | DamagedImage:
+    """What is read, or the file's own fault. One of the disk is raised."""
+    try:
+        return read(key)
+    except ImageOutOfReach:
+        raise
+    except DamagedImage as damage:
+        return damage
 
 
 def some(items: Collection[object], limit: int = 8) -> str:

@@ -17,7 +17,7 @@ from beit_adapt.data.mask_names import images_below, without_masks
 from beit_adapt.data.pixels import centre_crop, read_pixels
 from beit_adapt.data.spot_check import spot_check
 from beit_adapt.digests import digest
-from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError, require_finite, some
+from beit_adapt.errors import DamagedImage, UserError, or_damage, require_finite, some
 from beit_adapt.files import aliases
 from beit_adapt.hardware import inferring, pick_workers
 from beit_adapt.mask_files import plan_files
@@ -33,16 +33,6 @@ from beit_adapt.spreadsheets import csv_rows, spreadsheet_path, spreadsheet_text
 COLUMNS = ("path", "class", "name", "confidence")
 
 
-def _read(path: Path) -> Tensor | str:
-    """The pixels, or what is wrong with the file. A fault of the disk must not cost an image its earlier prediction."""
-    try:
-        return read_pixels(path)
-    except ImageOutOfReach:
-        raise
-    except DamagedImage as cause:
-        return str(cause)
-
-
 def _refuse(faults: list[str]) -> NoReturn:
     raise UserError("\n  ".join([f"{len(faults):,} of the images have no prediction:", *faults]))
 
@@ -51,8 +41,8 @@ def masks_for(model: Segmenter, paths: Sequence[Path], workers: int | None) -> I
     """Each image's class numbers at its own size, or why it cannot be read."""
 
     def load(path: Path) -> tuple[Tensor, tuple[int, int]] | str:
-        image = _read(path)
-        return image if isinstance(image, str) else (at_model_scale(image, model), size_of(image))
+        image = or_damage(read_pixels, path)
+        return str(image) if isinstance(image, DamagedImage) else (at_model_scale(image, model), size_of(image))
 
     for loaded in track(load_each(load, paths, pick_workers(workers, model.device)), "Predicting", len(paths)):
         if isinstance(loaded, str):
@@ -94,8 +84,8 @@ def _write_table(model: Classifier, root: Path, names: list[str], settings: Pred
     def load(group: Sequence[str]) -> tuple[list[str], Batch, list[str]]:
         samples, faults = {}, []
         for name in group:
-            if isinstance(pixels := _read(root / name), str):
-                faults.append(pixels)
+            if isinstance(pixels := or_damage(read_pixels, root / name), DamagedImage):
+                faults.append(str(pixels))
             else:
                 samples[name] = {"image": centre_crop(pixels, model.config.image_size, model.head_config.crop_ratio)}
         return list(samples), collate(list(samples.values())) if samples else {}, faults

@@ -15,7 +15,7 @@ from beit_adapt.data.addresses import open_images
 from beit_adapt.data.image_sets import ImageSet
 from beit_adapt.data.loader import Batch, collate, load_each, to_device
 from beit_adapt.data.order import Stream, seed_all
-from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
+from beit_adapt.errors import DamagedImage, UserError, or_damage
 from beit_adapt.hardware import inferring, pick_device, pick_dtype, pick_workers
 from beit_adapt.models.loading import open_weights
 from beit_adapt.models.transfer import vit_at_size
@@ -36,12 +36,8 @@ class CacheWriter:
         self.settings, self.images, self.tokenizer, self.side = settings, images, tokenizer, side
 
     def _views(self, index: int) -> list[dict[str, Tensor]]:
-        try:
-            image = self.images.pixels(index)
-        except ImageOutOfReach:
-            raise
-        except DamagedImage as damage:
-            warn(f"Left out: {damage}")
+        if isinstance(image := or_damage(self.images.pixels, index), DamagedImage):
+            warn(f"Left out: {image}")
             return []
         seed_all(self.settings.train.seed, Stream.SAMPLE, index)
         samples = []

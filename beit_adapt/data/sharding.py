@@ -21,7 +21,7 @@ from beit_adapt.data.pixels import resize_pixels, to_image
 from beit_adapt.data.shards import FORMAT_VERSION, INFO_FILE
 from beit_adapt.data.splits import split_folder
 from beit_adapt.digests import checksum, digest
-from beit_adapt.errors import DamagedImage, ImageOutOfReach, UserError
+from beit_adapt.errors import DamagedImage, UserError, or_damage
 from beit_adapt.files import read_json
 from beit_adapt.publishing import published, require_empty, write_json
 from beit_adapt.settings import ShardSettings
@@ -68,12 +68,9 @@ class _SplitWriter:
 
     def _content(self, index: int) -> _Content | DamagedImage:
         """Each image is decoded, since its header does not show that it is cut short."""
-        try:
-            pixels, path = self.images.pixels(index), self.images.source(index)
-        except ImageOutOfReach:
-            raise
-        except DamagedImage as damage:
-            return damage
+        if isinstance(pixels := or_damage(self.images.pixels, index), DamagedImage):
+            return pixels
+        path = self.images.source(index)
         _, height, width = pixels.shape
         if (scale := (self.settings.shorter_side or np.inf) / min(height, width)) >= 1:
             return _Content(path.suffix[1:].lower(), None)

@@ -110,7 +110,7 @@ class RunFolder:
             )
         return states, step
 
-    def check(self) -> None:
+    def _require_own_folder(self) -> None:
         """Refuse a folder that holds something else, or progress made under other settings."""
         record = _record_of(self.path)
         if record.exists() and self._has_progress():
@@ -121,6 +121,10 @@ class RunFolder:
                 )
         elif not self.record.exists() and any(self.path.glob("[!.]*")):
             raise UserError(f"--out: {self.path} holds files that are not a run's. Choose another folder.")
+
+    def check(self) -> None:
+        """Refuses early what `claim` would, and writes nothing."""
+        self._require_own_folder()
         self._branch_point()
 
     def _copy(self, states: States, step: int) -> None:
@@ -134,7 +138,7 @@ class RunFolder:
     def claim(self, data_identity: str) -> int | None:
         """Returns the step to resume from."""
         self.ownership.lock()
-        self.check()
+        self._require_own_folder()
         states, step = self._branch_point() or (self.states, self.states.newest_whole())
         if step is not None and states.data_identity(step) != data_identity:
             raise UserError(

@@ -40,7 +40,7 @@ def train(settings: Settings, make_task: Callable[[Settings, torch.device], Task
 
         step = ranks.from_first(lambda: folder.claim(trainer.task.data_identity))
         if step is None and ranks.from_first(folder.model.exists):
-            read_folder(folder.model, type(trainer.task.model.config))  # which names any damage
+            ranks.from_first(lambda: read_folder(folder.model, type(trainer.task.model.config))[0])  # names any damage
             say(f"This run has finished, and without its state nothing is evaluated. The model is in {folder.model}.")
             return
         stop.listen()
